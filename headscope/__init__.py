@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from headscope.model.run import Run
     from headscope.results.base import Result
 
+__version__ = "0.1.0"
 __all__ = [
     "Factored",
     "Head",
@@ -65,8 +66,6 @@ _HOMES = {
 if not TYPE_CHECKING:  # hidden, or a type checker would accept every misspelt name
 
     def __getattr__(name: str) -> Any:
-        if name == "__version__":
-            return import_module("importlib.metadata").version("headscope")
         if name == "tasks":
             return import_module("headscope.tasks")
         if name in __all__:

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias, TypedDict, TypeVar
 import pandas as pd
 import torch
 
-from headscope import tasks
+from headscope import __version__, tasks
 from headscope.data.examples import Examples
 from headscope.data.sources import Data, PromptFile, TextFile, by_suffix, to_examples
 from headscope.data.task import Task
@@ -32,7 +32,7 @@ from headscope.writing import PathLike, check_writable
 ModelLike: TypeAlias = Model | ModelSource
 R = TypeVar("R", bound=Result)
 _NEEDS = {"context": "--text", "tokens": "--text", "n": "--task", "corrupt": "--task ioi"}
-_LIBRARIES = ("headscope", "torch", "transformers", "tokenizers", "numpy", "pandas")
+_LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "pandas")
 
 
 class ModelOptions(TypedDict, total=False):
@@ -209,6 +209,7 @@ class Request:
             "seed": self.seed,
             "versions": {
                 "python": platform.python_version(),
+                "headscope": __version__,
                 **{n: version(n) for n in _LIBRARIES},
             },
             "created": datetime.now(UTC).isoformat(timespec="seconds"),

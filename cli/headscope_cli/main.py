@@ -38,9 +38,7 @@ app = typer.Typer(
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        print(f"headscope {version('headscope')}")
+        print(f"headscope {hs.__version__}")
         raise typer.Exit
 
 
