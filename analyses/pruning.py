@@ -17,9 +17,9 @@ from study import parser, print_table, save_panels
 import headscope as hs
 from headscope.data.examples import Example
 from headscope.data.text import SAMPLE, text_windows
-from headscope.model.batching import Budget
-from headscope.sweep.metrics import Metric
-from headscope.sweep.passes import Passes
+from headscope.engine.batching import Budget
+from headscope.engine.metrics import Metric
+from headscope.engine.passes import Passes
 
 ROWS: dict[str, dict[str, Any]] = {
     "default": {"method": "unique", "repair": "refit"},

@@ -79,7 +79,7 @@ def tokens(args: argparse.Namespace) -> None:
 def _load(name: str, dtype: str, warm_up: str) -> float:
     """The rise of the peak over what libraries and the tokenizer hold, against the weights."""
     import headscope as hs
-    from headscope.questions.pruning.gains import parameters
+    from headscope.commands.prune.gains import parameters
 
     tokenizer = hs.load(warm_up, tokenizer=name, device="cpu").tokenizer.backend
     before = psutil.Process().memory_info().rss
@@ -113,7 +113,7 @@ def loading(args: argparse.Namespace) -> None:
 
 
 def _on_ray(name: str, workers: int, options: dict[str, Any]) -> tuple[float, float, Any]:
-    from headscope.sweep.cluster import private_ray
+    from headscope.jobs.cluster import private_ray
 
     with private_ray() as environment:
         os.environ.update(

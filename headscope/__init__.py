@@ -7,27 +7,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from headscope.errors import HeadscopeError, HeadscopeWarning
-from headscope.heads import Head
+from headscope.model.nodes import Head
 
 if TYPE_CHECKING:
     from headscope import tasks
-    from headscope.api import (
-        ablate,
-        attribute,
-        check,
-        circuits,
-        compare,
-        detect,
-        patch,
-        prune,
-        read,
-        report,
-    )
+    from headscope.commands.ablate import ablate, patch
+    from headscope.commands.describing import attribute, check, circuits, detect
+    from headscope.commands.prune.command import prune
+    from headscope.commands.report import report
+    from headscope.commands.saved import compare, read
+    from headscope.front.loader import load
+    from headscope.front.model import Model
+    from headscope.front.run import Run
     from headscope.model.factored import Factored
-    from headscope.model.loader import load
-    from headscope.model.model import Model
     from headscope.model.multi_head import MultiHeadAttention
-    from headscope.model.run import Run
     from headscope.results.base import Result
 
 __version__ = "0.1.0"
@@ -56,11 +49,15 @@ __all__ = [
 
 _HOMES = {
     "Factored": "model.factored",
-    "Model": "model.model",
+    "Model": "front.model",
     "MultiHeadAttention": "model.multi_head",
     "Result": "results.base",
-    "Run": "model.run",
-    "load": "model.loader",
+    "Run": "front.run",
+    "load": "front.loader",
+    "patch": "commands.ablate",
+    "prune": "commands.prune.command",
+    **dict.fromkeys(["attribute", "check", "circuits", "detect"], "commands.describing"),
+    **dict.fromkeys(["compare", "read"], "commands.saved"),
 }
 
 if not TYPE_CHECKING:  # hidden, or a type checker would accept every misspelt name
@@ -69,7 +66,8 @@ if not TYPE_CHECKING:  # hidden, or a type checker would accept every misspelt n
         if name == "tasks":
             return import_module("headscope.tasks")
         if name in __all__:
-            return getattr(import_module(f"headscope.{_HOMES.get(name, 'api')}"), name)
+            home = _HOMES.get(name, f"commands.{name}")
+            return getattr(import_module(f"headscope.{home}"), name)
         raise AttributeError(f"module 'headscope' has no attribute {name!r}")
 
 

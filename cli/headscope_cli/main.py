@@ -11,12 +11,12 @@ import typer
 from typer import Argument, Option
 
 import headscope as hs
+from headscope_cli.data_options import data
 from headscope_cli.options import (
     Method,
     Metric,
     Model,
     Resume,
-    data,
     estimates,
     loading,
     long_runs,

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 
 from headscope.data.examples import Tokens
-from headscope.tokenizer import Tokenizer
+from headscope.data.tokenizer import Tokenizer
 
 _SPACES = " \xa0"
 _ENDS_PROSE = re.compile(r"""(?:[,;:!?)\]%”’…]|[^\s(\[{=]["'])$""")

@@ -8,8 +8,8 @@ from headscope.data.answers import encode_answers
 from headscope.data.examples import Example
 from headscope.data.prompt_rows import make_example
 from headscope.data.task import Task
+from headscope.data.tokenizer import Tokenizer
 from headscope.errors import HeadscopeError
-from headscope.tokenizer import Tokenizer
 
 TEMPLATES = (
     "The {event} ran from the year {start} to the year {century}",

@@ -8,8 +8,8 @@ from typing import ClassVar
 from headscope.data.examples import Example
 from headscope.data.prompt_rows import make_example
 from headscope.data.task import Task
+from headscope.data.tokenizer import Tokenizer
 from headscope.errors import HeadscopeError, require_choice
-from headscope.tokenizer import Tokenizer
 
 # {A} and {B} are the two people in either order, and {S} is the one who is named again.
 TEMPLATES = (

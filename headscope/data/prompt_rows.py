@@ -12,8 +12,8 @@ from headscope.data.answers import encode_answers
 from headscope.data.examples import Example, Examples, counted
 from headscope.data.fields import Row, Table, Verbatim
 from headscope.data.prompts import check_length, encode_prompt, quoted, warn_trailing_space
+from headscope.data.tokenizer import Tokenizer
 from headscope.errors import HeadscopeError, warn
-from headscope.tokenizer import Tokenizer
 
 _ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+(?:\.\d+)?"""
 _LIST = re.compile(rf"\s*(?:\[|\((?=['\"].*,))\s*(?:(?:{_ITEM})(?:[\s,]+|(?=[\])])))+[\])]\s*")

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from headscope.data.examples import Example, Examples, Tokens, counted
+from headscope.data.tokenizer import Tokenizer
 from headscope.errors import HeadscopeError, is_whole, warn
-from headscope.tokenizer import Tokenizer
 
 _RECORDED_CHARACTERS = 4000  # more would overflow the spreadsheet cell that holds the record
 

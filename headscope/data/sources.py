@@ -15,8 +15,8 @@ from headscope.data.prompt_rows import table_examples
 from headscope.data.prompts import prompt_examples
 from headscope.data.task import Task
 from headscope.data.text import text_windows
+from headscope.data.tokenizer import Tokenizer
 from headscope.errors import HeadscopeError
-from headscope.tokenizer import Tokenizer
 
 Prompt: TypeAlias = str | Sequence[int] | Tensor | NDArray[Any]
 

@@ -7,8 +7,8 @@ from typing import ClassVar
 
 from headscope.data.examples import Example, Examples, counted
 from headscope.data.prompt_rows import answer_notes
+from headscope.data.tokenizer import Tokenizer
 from headscope.errors import HeadscopeError, require_count
-from headscope.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

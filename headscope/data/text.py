@@ -15,9 +15,9 @@ from headscope.data.decoding import (
     wide_encoding,
 )
 from headscope.data.examples import Example, Examples, OnDemand, Tokens, counted
+from headscope.data.tokenizer import Tokenizer
 from headscope.data.windows import WORD_START, TokenFile
 from headscope.errors import HeadscopeError, require_count
-from headscope.tokenizer import Tokenizer
 
 SAMPLE = Path(__file__).with_name("sample.txt")
 DEFAULT_CONTEXT = 128

@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Iterable, Iterator
 
 from headscope.data.examples import Tokens
-from headscope.tokenizer import Tokenizer
+from headscope.data.tokenizer import Tokenizer
 
 WORD_START = re.compile(r"(?<=\S)[ \n](?=\w)")
 _CHUNK = 1 << 15  # characters; one call of a tokenizer needs 100 bytes for each

@@ -1,1 +1,1 @@
-"""Per-head weights, attention, the forward pass and the loader."""
+"""The maths: nodes, edits, attention, the forward pass and circuits."""

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from headscope.heads import Head
 from headscope.model.circuits import OV, QK, Setting
 from headscope.model.network import Network
+from headscope.model.nodes import Head
 from headscope.model.projections import Attention, HeadWeights
 from headscope.model.vocabulary import Vocabulary
 

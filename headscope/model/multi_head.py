@@ -8,10 +8,10 @@ from einops import einsum, rearrange
 from torch import Tensor, nn
 
 from headscope.errors import HeadscopeError, require_count
-from headscope.heads import parse_layers
+from headscope.front.loader import load
+from headscope.front.model import Model
 from headscope.model.attention import attention, softmax_pattern
-from headscope.model.loader import load
-from headscope.model.model import Model
+from headscope.model.nodes import parse_layers
 
 
 def _linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:

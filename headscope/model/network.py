@@ -8,9 +8,9 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from headscope.heads import Head
 from headscope.model.attention import attend
 from headscope.model.layers import MLP, Norm, soft_cap
+from headscope.model.nodes import Head
 from headscope.model.projections import Attention
 from headscope.model.rows import Rows
 

@@ -9,8 +9,8 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from headscope.devices import send
 from headscope.model.attention import Scoring
+from headscope.model.devices import send
 from headscope.model.layers import Linear, Norm, Rotary
 
 

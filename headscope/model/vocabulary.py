@@ -9,10 +9,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from headscope.devices import fetch
+from headscope.data.tokenizer import Tokenizer
 from headscope.errors import HeadscopeError, require_choice, require_count
+from headscope.model.devices import fetch
 from headscope.model.network import Network
-from headscope.tokenizer import Tokenizer
 
 EMBEDDINGS = ("extended", "plain")
 TokenLike: TypeAlias = str | int

@@ -13,14 +13,14 @@ import jinja2
 import pandas as pd
 from markupsafe import Markup
 
-from headscope.devices import in_units
+from headscope.data.tokenizer import printable
+from headscope.data.writing import PathLike, check_writable, whole_file
 from headscope.errors import HeadscopeError, require_count
-from headscope.heads import Head, HeadLike, parse_head, parse_heads
+from headscope.model.devices import in_units
+from headscope.model.nodes import Head, HeadLike, parse_head, parse_heads
 from headscope.page.patterns import Patterns
 from headscope.results.base import FIGURE_SUFFIXES, Result, head_names
 from headscope.results.sheet import Sheet, Table, number
-from headscope.tokenizer import printable
-from headscope.writing import PathLike, check_writable, whole_file
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

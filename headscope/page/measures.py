@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from headscope.errors import HeadscopeError, warn
-from headscope.model.model import Model
+from headscope.front.model import Model
 from headscope.results.base import Result, head_names
 from headscope.results.detection import Detection
 from headscope.results.effects import Effects

@@ -14,13 +14,13 @@ import torch
 from numpy.typing import NDArray
 
 from headscope.data.examples import Tokens
+from headscope.engine.progress import OnProgress
 from headscope.errors import HeadscopeError
-from headscope.heads import Head
+from headscope.front.run import not_finite
 from headscope.model.attention import pattern_of
 from headscope.model.network import Cache, Network
+from headscope.model.nodes import Head
 from headscope.model.rows import Batch
-from headscope.model.run import not_finite
-from headscope.progress import OnProgress
 
 MOST_WEIGHTS, LONGEST = 80_000_000, 4096
 _FEW_WEIGHTS, _SOME_WEIGHTS = 700_000, 4_800_000

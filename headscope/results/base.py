@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar
 import pandas as pd
 from rich.console import Console, Group
 
+from headscope.data.writing import PathLike, check_writable, whole_file
 from headscope.errors import HeadscopeError, require_choice, require_count
-from headscope.heads import Head, parse_heads
-from headscope.model.card import REPAIRS
+from headscope.model.nodes import Head, parse_heads
 from headscope.results import files
 from headscope.results.sheet import Sheet, for_notebook, for_terminal
-from headscope.writing import PathLike, check_writable, whole_file
+from headscope.weights.card import REPAIRS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

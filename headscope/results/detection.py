@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import pandas as pd
 
 from headscope.errors import HeadscopeError, require_choice
-from headscope.heads import Head, parse_heads
+from headscope.model.nodes import Head, parse_heads
 from headscope.results.base import Result, head_names
 from headscope.results.effect_table import beside_controls, control_verdict, effect_table
 from headscope.results.sheet import Sheet, Table, number, with_groups

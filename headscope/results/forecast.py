@@ -4,8 +4,8 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, ClassVar
 
 from headscope.data.examples import counted
-from headscope.devices import in_units
 from headscope.errors import HeadscopeError
+from headscope.model.devices import in_units
 from headscope.results.base import Result
 from headscope.results.sheet import Sheet, for_notebook
 

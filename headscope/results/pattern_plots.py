@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
-from headscope.heads import Head
+from headscope.model.nodes import Head
 from headscope.results.plots import literal
 
 _MOST_LABELS, _COLUMNS, _LONGEST_LABEL = 48, 4, 16

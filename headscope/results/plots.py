@@ -11,8 +11,8 @@ import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from headscope.data.tokenizer import printable
 from headscope.results.sheet import NEGATIVE, POSITIVE
-from headscope.tokenizer import printable
 
 _NEUTRAL = "#9aa0a6"
 

@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from headscope.devices import in_units
 from headscope.errors import HeadscopeError, require_count
-from headscope.heads import Head, parse_heads
-from headscope.model.card import REPAIRS
-from headscope.model.model import Model
+from headscope.front.model import Model
+from headscope.model.devices import in_units
+from headscope.model.nodes import Head, parse_heads
 from headscope.results.base import Result
 from headscope.results.sheet import Bar, Sheet, Table, bars, digits_for, number
+from headscope.weights.card import REPAIRS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -16,7 +16,7 @@ import rich.console
 import rich.table
 from rich.text import Text
 
-from headscope.tokenizer import printable
+from headscope.data.tokenizer import printable
 
 _BAR_CELLS = 10
 _EIGHTHS = " ▏▎▍▌▋▊▉"

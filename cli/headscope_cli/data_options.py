@@ -1,0 +1,40 @@
+"""The options that say what the data is."""
+
+from typing import Annotated
+
+from typer import Option
+
+from headscope_cli.options import optional
+
+
+def data(
+    text: Annotated[str | None, optional("FILE", "Running text, cut into windows.")] = None,
+    tokens: Annotated[
+        str | None,
+        optional(
+            "N|all", "How much text to use, as evenly spread windows. Default: 1024; prune: 16384."
+        ),
+    ] = None,
+    context: Annotated[int | None, optional("N", "Tokens per window. Default: 128.")] = None,
+    prompt: Annotated[list[str] | None, optional("TEXT", "One example. May be repeated.")] = None,
+    prompts: Annotated[
+        str | None,
+        optional(
+            "FILE",
+            "Examples as CSV, TSV, JSON or JSON Lines, with the column prompt and optionally "
+            "corrupt, answer and wrong; or a .txt with one prompt a line.",
+        ),
+    ] = None,
+    task: Annotated[
+        str | None, optional("NAME", "Generated examples: induction, ioi or greater-than.")
+    ] = None,
+    corrupt: Annotated[
+        str | None, optional("WHICH", "The names that ioi corrupts: repeated (default) or all.")
+    ] = None,
+    n: Annotated[int | None, optional("N", "How many examples the task makes.", "--n")] = None,
+    seed: Annotated[int, Option(metavar="N", help="Seeds every random choice.")] = 0,
+    no_bos: Annotated[bool, Option("--no-bos", help="Put no start token before examples.")] = False,
+    batch_size: Annotated[
+        int | None, optional("N", "The most sequences in one pass. Default: what fits.")
+    ] = None,
+) -> None: ...

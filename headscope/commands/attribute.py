@@ -1,0 +1,180 @@
+"""Which components write the answer into the final residual stream?
+
+With the final norm's divisor held at its real value, a logit is linear in the residual stream,
+and the stream is a sum of what each component wrote. A norm after attention is held likewise.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from einops import einsum
+from torch import Tensor
+
+from headscope.data.examples import Example, Examples
+from headscope.engine.batching import Budget, in_shards
+from headscope.engine.intervals import Floats, mean_interval
+from headscope.engine.layout import Layout, fed_length
+from headscope.engine.metrics import Metric, choose_metric
+from headscope.engine.progress import progress_bar
+from headscope.engine.readout import Readout
+from headscope.errors import require_choice
+from headscope.front.model import Model
+from headscope.front.run import not_finite
+from headscope.model.devices import fetch, send
+from headscope.model.layers import soft_cap
+from headscope.model.network import Hook, Point
+from headscope.model.nodes import Head
+from headscope.model.rows import Rows
+from headscope.results.attribution import Attribution
+from headscope.results.rows import per_example_rows
+
+_METRICS = {"logit": "loss", "logit-diff": "logit-diff"}  # and whose positions each one reads
+
+
+def choose_target(metric: str | None, examples: Examples) -> str:
+    if metric is None:
+        metric = "logit-diff" if all(example.wrong for example in examples) else "logit"
+    require_choice("metric", metric, _METRICS)
+    choose_metric(_METRICS[metric], examples.items)
+    return metric
+
+
+def caveats(examples: Examples) -> list[str]:
+    if any(len(example.answers) > 1 or len(example.wrong) > 1 for example in examples):
+        return [
+            "each list of answers is averaged here; ablate and patch take P(any answer) instead"
+        ]
+    return []
+
+
+class _Shares:
+    """One shard's pass. Each write becomes one number per row as soon as it is made."""
+
+    def __init__(self, model: Model, readout: Readout, examples: Sequence[Example], metric: Metric):
+        self._network, self._readout = model.network, readout
+        self.layout = layout = Layout(examples, metric, model.device)
+        self._compares = metric.compares_answers
+        share = layout.right / layout.right.sum(1, keepdims=True)
+        share -= layout.wrong / layout.wrong.sum(1, keepdims=True).clip(1)
+        coefficients = (share[..., None] * layout.used)[layout.used].astype(np.float32)
+        row, device = send(layout.row[layout.used], model.device), model.device
+        vectors = readout.vectors(send(layout.targets[layout.used], device))
+        self._direction = vectors.new_zeros(layout.rows.count, model.d_model)
+        self._direction.index_add_(0, row, vectors * send(coefficients, device)[:, None])
+        # Per row, how much of the softmax's normalizer or of the logits' offset fails to cancel.
+        net = np.bincount(layout.row[layout.used], coefficients, layout.rows.count)
+        net[np.abs(net) < 1e-6] = 0
+        self._cancels, self._net = not net.any(), send(net.astype(np.float32), device)
+        self._reader = model.network.final_norm.fold(self._direction)
+        self._written: dict[str, Tensor] = {}
+        self._biases = torch.zeros_like(self._reader)
+        self._answers = row, vectors, send(coefficients, device)
+
+    def _on_heads(self, layer: int, outputs: Tensor, rows: Rows) -> Tensor:
+        block, scored = self._network.blocks[layer], self.layout.rows.take(outputs, rows)[0].float()
+        divisor = block.divisor(scored)[:, None]
+        back = einsum(self._reader / divisor, block.writers, "r m, head d m -> r head d")
+        shares = (scored * back).sum(-1).T
+        for number, share in zip(block.attention.head_numbers, shares, strict=True):
+            self._written[Head(layer, number)] = share
+        gain = 1 if block.after_attention is None else block.after_attention.gain
+        self._biases += block.attention.out.bias * gain / divisor
+        return outputs
+
+    def _on_mlp(self, layer: int, output: Tensor, rows: Rows) -> Tensor:
+        self._note(f"mlp {layer}", self.layout.rows.take(output, rows)[0])
+        return output
+
+    def _note(self, name: str, write: Tensor) -> None:
+        self._written[name] = (write.float() * self._reader).sum(-1)
+
+    def sums(self) -> dict[str, Tensor]:
+        """Per component, and for the model's own `total`: a sum per example."""
+        network, scored = self._network, self.layout.rows
+        self._note("embedding", network.token_vectors(scored.tokens))
+        if network.position_embedding is not None:
+            self._note("positions", network.position_embedding[scored.positions])
+        hooks: dict[Point, Hook] = {}
+        for layer in range(len(network.blocks)):
+            hooks[layer, "out"] = partial(self._on_heads, layer)
+            hooks[layer, "mlp"] = partial(self._on_mlp, layer)
+        residual = network.forward(self.layout.batch.rows(), hooks, outputs=scored)[0]
+        self._note("biases", self._biases)
+
+        spread, hidden = network.final_norm.spread(residual), network.final_norm(residual)
+        shares = {name: written / spread for name, written in self._written.items()}
+        shares["biases"] += self._direction @ network.final_norm.bias.float()
+        if not self._compares:
+            rest = shares["offset"] = self._net * (hidden @ self._readout.centre)
+        elif self._cancels:
+            rest = shares["normalizer"] = torch.zeros_like(spread)
+        else:
+            rest = shares["normalizer"] = -self._net * self._readout.normalizer(hidden)
+        if network.logit_cap is not None:
+            row, vectors, coefficients = self._answers
+            logits = (hidden[row] * vectors).sum(-1)
+            squashed = (soft_cap(logits, network.logit_cap) - logits) * coefficients
+            shares["soft cap"] = torch.zeros_like(spread).index_add_(0, row, squashed)
+            rest = rest + shares["soft cap"]
+        shares["total"] = (hidden * self._direction).sum(-1) + rest
+        per_example = scored.as_queries(torch.stack(list(shares.values()))).sum(-1)
+        return dict(zip(shares, per_example, strict=True))
+
+
+@torch.no_grad()
+def attribute(
+    model: Model,
+    examples: Examples,
+    heads: Sequence[Head],
+    target: str,
+    budget: Budget,
+    progress: bool | None,
+    run: dict[str, Any],
+) -> Attribution:
+    metric = Metric(_METRICS[target])
+    readout = Readout(model.network.unembedding, model.network.logit_cap)
+    lengths = [fed_length(example, metric) for example in examples]
+
+    def work(shard: list[int]) -> tuple[dict[str, Tensor], Floats]:
+        shares = _Shares(model, readout, [examples.items[index] for index in shard], metric)
+        return shares.sums(), shares.layout.weights
+
+    on_device: dict[str, Tensor] = {}
+    weights = np.zeros(len(examples))
+    with progress_bar("Attributing", progress) as report:
+        for shard, (parts, weights[shard]) in in_shards(lengths, budget, work):
+            index = send(np.array(shard), model.device)
+            on_device = on_device or {n: part.new_zeros(len(examples)) for n, part in parts.items()}
+            for name, part in parts.items():
+                on_device[name].index_copy_(0, index, part)
+            report(np.count_nonzero(weights) / len(examples))
+    sums = dict(zip(on_device, fetch(torch.stack(list(on_device.values()))), strict=True))
+    if not np.isfinite(sums["total"]).all():
+        raise not_finite(model.network)
+    total = float(sums.pop("total").sum() / weights.sum())
+    for name in {"normalizer", "offset"} & sums.keys():
+        if not sums[name].any():
+            del sums[name]
+    if others := [name for name in sums if isinstance(name, Head) and name not in heads]:
+        sums["other heads"] = np.sum([sums.pop(name) for name in others], axis=0)
+    return Attribution(run, total, *_tables(sums, weights))
+
+
+def _tables(
+    sums: dict[str, Floats], weights: Floats
+) -> tuple[pd.DataFrame, dict[str, pd.DataFrame]]:
+    def place(name: str) -> tuple[int | None, int | None]:
+        if isinstance(name, Head):
+            return name.layer, name.head
+        return int(name[4:]) if name.startswith("mlp ") else None, None
+
+    names = pd.DataFrame(map(place, sums), columns=["layer", "head"], dtype="Int64")
+    names.insert(0, "component", list(map(str, sums)))
+    values = np.stack(list(sums.values()))
+    effect, low, high = mean_interval(values, weights)
+    per_example = per_example_rows(names, effect=values / weights, weight=weights)
+    return names.assign(effect=effect, low=low, high=high), {"per_example": per_example}

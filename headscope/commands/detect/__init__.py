@@ -1,0 +1,1 @@
+"""What does each head attend to, and what is it called?"""

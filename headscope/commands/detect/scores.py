@@ -1,0 +1,203 @@
+"""What does each head attend to, and does it copy what it finds there?"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from einops import einsum
+from scipy.special import gammaln
+from torch import Tensor
+
+from headscope.commands.detect.roles import STATISTICS, role_cutoffs, roles_of
+from headscope.commands.detect.targets import Target
+from headscope.data.examples import Examples, Tokens
+from headscope.engine.batching import Budget, in_shards
+from headscope.engine.intervals import Floats, mean_interval
+from headscope.engine.progress import OnProgress, silent
+from headscope.errors import HeadscopeError
+from headscope.front.model import Model
+from headscope.front.run import not_finite
+from headscope.model.devices import fetch, send
+from headscope.model.network import Hook, Point
+from headscope.model.nodes import Head
+from headscope.model.rows import Batch, Bools, Rows
+from headscope.results.detection import Detection
+from headscope.results.rows import head_columns, per_example_rows
+
+_QUERIES_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class Scores:
+    names: Sequence[str]
+    heads: Sequence[Head]
+    sums: Floats  # [score, head, example], as are the weights
+    weights: Floats
+    chance: Floats  # [score]: what even attention over the visible keys would get
+    positions: Floats  # [score]: how many queries counted
+
+    @property
+    def cutoffs(self) -> dict[str, float]:
+        return role_cutoffs(dict(zip(self.names, self.chance, strict=True)))
+
+
+class _Reducer:
+    """Turns one shard's patterns into sums as they are made, and keeps no pattern."""
+
+    def __init__(self, model: Model, prompts: Sequence[Tokens], targets: Mapping[str, Target]):
+        self._model = model
+        batch = Batch(prompts, model.device)
+        self.rows = batch.rows()
+        self._marks = [[target.keys(tokens) for target in targets.values()] for tokens in prompts]
+        self._latest: tuple[Rows, Tensor] | None = None
+
+        marked, by_target = np.zeros((2, batch.size, len(targets)))
+        for part in self.rows.in_parts(_QUERIES_AT_ONCE):
+            counts = self._keys(part).sum(-1)
+            marked += np.count_nonzero(counts, axis=-1)
+            by_target += (counts / (part.seated()[:, None] + 1)).sum(-1)
+        count = batch.prompt_lengths - 1  # the first query has no choice to make
+        # [batch, score], for the targets and then the statistics
+        self.positions = np.column_stack([marked, count, count, count])
+        even = np.zeros(batch.size), gammaln(count + 2), count * (count + 1) / 4
+        self.chance = np.column_stack([by_target, *even])
+
+        unembedding = model.network.unembedding.index_select(0, self.rows.tokens).float()
+        self._own_logit = model.vocabulary.readers(unembedding)
+        self.sums: dict[int, Tensor] = {}  # per layer: [score + the weight of copying, head, batch]
+
+    def _keys(self, rows: Rows) -> Bools:
+        """[batch, target, query, key]"""
+        keys = np.zeros((len(self._marks), len(self._marks[0]), rows.depth, rows.reach), bool)
+        for index in np.unique(rows.example):
+            queries = rows.slot[rows.example == index]
+            for number, marks in enumerate(self._marks[index]):
+                keys[index, number, : len(queries), : queries[-1] + 1] = marks(queries)
+        return keys
+
+    def hooks(self, layers: Sequence[int]) -> dict[Point, Hook]:
+        hooks: dict[Point, Hook] = {}
+        for layer in layers:
+            hooks[layer, "v"] = partial(self._on_values, layer)
+            hooks[layer, "pattern"] = partial(self._on_pattern, layer)
+        return hooks
+
+    def _on_values(self, layer: int, v: Tensor, rows: Rows) -> Tensor:
+        """How high each source token would rank among the logits that attending to it moves."""
+        W_O = self._model.network.blocks[layer].writers
+        values = v[0].float()
+        own = (einsum(self._own_logit, W_O, "row m, head d m -> row head d") * values).sum(-1)
+        covariance = self._model.vocabulary.head_covariance(layer)
+        variance = (
+            einsum(values, covariance, "row head d, head d e -> row head e").mul(values).sum(-1)
+        )
+        ranks = torch.erf(own / (2 * variance).clamp(min=1e-30).sqrt())
+        self._copies = rows.as_keys(ranks[None])[0]
+        return v
+
+    def _on_pattern(self, layer: int, patterns: Tensor, rows: Rows) -> Tensor:
+        pattern, device = patterns[0], patterns.device
+        if self._latest is None or self._latest[0] is not rows:
+            self._latest = rows, send(self._keys(rows), device).float()
+        query, key = send(rows.seated(), device), torch.arange(rows.reach, device=device)
+        later = (query > 0).float()[:, None]  # which also leaves out empty seats
+        received = (later[:, :, None] @ pattern)[:, :, 0]
+        distances = ((query[..., None] - key) * later.mT).flatten(1)
+        received[..., 0] = 0  # the sink
+        logs = pattern.clamp(min=1e-37).log_()
+        statistics = [
+            einsum(received, self._copies[:, : rows.reach], "b head k, b k head -> head b"),
+            -(logs.mul_(pattern).sum(-1) * later).sum(-1).T,
+            (distances[:, None] @ pattern.flatten(2).mT)[:, 0].T,
+            received.sum(-1).T,
+        ]
+        hits = self._latest[1].flatten(2) @ pattern.flatten(2).mT
+        sums = torch.cat([hits.permute(1, 2, 0), torch.stack(statistics)])
+        self.sums[layer] = self.sums.get(layer, 0) + sums
+        return patterns
+
+
+def windowed_layers(model: Model, examples: Examples) -> list[int]:
+    """The layers whose window hides some earlier tokens of these examples."""
+    longest = max(map(len, examples.prompts))
+    windows = (block.attention.scoring.window for block in model.network.blocks)
+    return [layer for layer, window in enumerate(windows) if (window or longest) < longest]
+
+
+@torch.no_grad()
+def measure(
+    model: Model,
+    examples: Examples,
+    heads: Sequence[Head],
+    targets: Mapping[str, Target],
+    budget: Budget,
+    report: OnProgress = silent,
+) -> Scores:
+    prompts, layers = examples.prompts, sorted({head.layer for head in heads})
+    if max(map(len, prompts)) < 2:
+        raise HeadscopeError("a single token can only attend to itself; give more text")
+    names = [*targets, *STATISTICS]
+
+    def work(shard: list[int]) -> tuple[Tensor, Floats, Floats]:
+        reducer = _Reducer(model, [prompts[index] for index in shard], targets)
+        model.network.forward(reducer.rows, reducer.hooks(layers), layers=range(layers[-1] + 1))
+        own = [reducer.sums[head.layer][:, model.network.index_of(head)] for head in heads]
+        return torch.stack(own, 1), reducer.positions, reducer.chance
+
+    on_device = torch.zeros(len(names) + 1, len(heads), len(prompts), device=model.device)
+    positions, chance = np.zeros((2, len(prompts), len(names)))
+    for shard, (part, positions[shard], chance[shard]) in in_shards(
+        [len(tokens) for tokens in prompts], budget, work
+    ):
+        on_device.index_copy_(2, send(np.array(shard), model.device), part)
+        report(np.count_nonzero(positions[:, -1]) / len(prompts))
+    sums = fetch(on_device)
+    if not np.isfinite(sums).all():
+        raise not_finite(model.network)
+    weights = np.repeat(positions.T[:, None], len(heads), axis=1)
+    weights[names.index("copying")] = sums[-1]
+    even = mean_interval(chance.T, positions.T).mean
+    return Scores(names, heads, sums[:-1], weights, even, positions.sum(0))
+
+
+def score_table(scores: Scores) -> pd.DataFrame:
+    """One row per head: the scores, its roles, then the intervals."""
+    mean, low, high = mean_interval(scores.sums, scores.weights)
+    columns = dict(zip(scores.names, mean, strict=True))
+    bounds = {}
+    for index, name in enumerate(scores.names):
+        floor = -1 if name == "copying" else 0
+        ceiling = np.inf if name in ("entropy", "distance") else 1
+        bounds[f"{name}_low"] = low[index].clip(floor, ceiling)
+        bounds[f"{name}_high"] = high[index].clip(floor, ceiling)
+    roles = [roles_of(row, scores.cutoffs) for row in pd.DataFrame(columns).to_dict("records")]
+    return pd.DataFrame({**head_columns(scores.heads), **columns, "roles": roles, **bounds})
+
+
+def as_result(
+    scores: Scores, shown: Sequence[Head], targets: Mapping[str, Target], run: dict[str, Any]
+) -> Detection:
+    """The result for the heads `shown`, which may be fewer than were measured."""
+    kept = np.isin(list(map(str, scores.heads)), list(map(str, shown)))
+    reasons = [
+        targets[name].when_absent if not count else None
+        for name, count in zip(scores.names, scores.positions, strict=True)
+    ]
+    chance = pd.DataFrame(
+        {
+            "score": scores.names,
+            "chance": scores.chance,
+            "cutoff": [scores.cutoffs.get(name, np.nan) for name in scores.names],
+            "positions": scores.positions.astype(int),
+            "reason": pd.Series(reasons, dtype=object),
+        }
+    )
+    means = scores.sums / np.where(scores.weights > 0, scores.weights, np.nan)
+    columns = dict(zip(scores.names, means[:, kept], strict=True))
+    per_example = per_example_rows(pd.DataFrame(head_columns(shown)), **columns)
+    rows = score_table(scores)[kept].reset_index(drop=True)
+    return Detection(run, None, rows, {"chance": chance, "per_example": per_example})

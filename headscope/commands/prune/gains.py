@@ -1,0 +1,83 @@
+"""What pruning buys: parameters, bytes and time."""
+
+import statistics
+import time
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import pandas as pd
+import torch
+
+from headscope.model.devices import fetch
+from headscope.model.network import Network
+from headscope.model.nodes import Head
+from headscope.model.rows import Batch
+from headscope.weights.export import stored_tensors
+
+_REPEATS = 5
+
+
+def parameters(network: Network, config: Any) -> int:
+    return sum(x.numel() for x in stored_tensors(network, config).values())
+
+
+def cache_bytes(network: Network) -> int:
+    """Of keys and values, per token."""
+    layers = (block.attention for block in network.blocks)
+    return sum(2 * a.n_kv_heads * a.d_head for a in layers) * network.embedding.element_size()
+
+
+def sizes_without(
+    network: Network, config: Any, sets: Iterable[Collection[Head]], output_bias: bool
+) -> list[tuple[int, int]]:
+    """`parameters` and `cache_bytes` without each set of heads, from shapes alone."""
+    whole, width = (parameters(network, config), cache_bytes(network)), network.d_model
+
+    def sizes(heads: Collection[Head]) -> tuple[int, int]:
+        count, cache = whole
+        for layer, own in enumerate(block.attention for block in network.blocks):
+            pairs = zip(own.head_numbers, own.groups, strict=True)
+            groups = [group for number, group in pairs if Head(layer, number) not in heads]
+            lost_q = (own.n_heads - len(groups)) * own.d_head
+            lost_kv = 2 * (own.n_kv_heads - len(set(groups))) * own.d_head
+            count -= (lost_q + lost_kv) * (width + own.qkv.has_bias) + lost_q * width
+            count += width * (bool(heads) and output_bias and not own.out.has_bias)
+            cache -= lost_kv * network.embedding.element_size()
+        return count, cache
+
+    return [sizes(heads) for heads in sets]
+
+
+def _in_attention(network: Network) -> int:
+    linears = [x for b in network.blocks for x in (b.attention.qkv, b.attention.out)]
+    return sum(x.weight.numel() + x.bias.numel() * x.has_bias for x in linears)
+
+
+@torch.no_grad()
+def _latencies(networks: list[Network], length: int) -> list[float]:
+    """Median milliseconds for the logits after `length` tokens; taken in turns, against drift."""
+    rows = Batch([(0,) * length], networks[0].device).rows()
+    times: list[list[float]] = [[] for _ in networks]
+    for _ in range(1 + _REPEATS):
+        for network, own in zip(networks, times, strict=True):
+            start = time.perf_counter()
+            fetch(network.logits(network.final_norm(network.forward(rows, {})[:, -1]))[0, 0])
+            own.append(1000 * (time.perf_counter() - start))
+    return [statistics.median(own[1:]) for own in times]
+
+
+def gains(
+    whole: Network, pruned: Network, config: Any, storage: torch.dtype, length: int
+) -> pd.DataFrame:
+    both = [whole, pruned]
+    rows: dict[str, list[int] | list[float]] = {
+        "parameters": [parameters(network, config) for network in both],
+        "attention_parameters": [*map(_in_attention, both)],
+        "file_bytes": [parameters(network, config) * storage.itemsize for network in both],
+        "kv_cache_bytes_per_token": [*map(cache_bytes, both)],
+        f"ms_for_{length}_tokens": _latencies(both, length),
+        "ms_for_1_token": _latencies(both, 1),
+    }
+    table = pd.DataFrame(list(rows.values()), columns=["before", "after"], dtype=float)
+    table.insert(0, "quantity", list(rows))
+    return table

@@ -1,0 +1,96 @@
+"""The default method: how much does the part of a head that nothing can replace matter?
+
+What a repair cannot restore is an error e at each position. With g the gradient of the
+log-probability of tokens sampled from the model, the error costs about ½ Σ (g·e)² in KL.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headscope.commands.prune.choice import SCORING_TOKENS, Situation, Unit, keeping_behaviour
+from headscope.commands.prune.repair import HEADS_RIDGE, regularized
+from headscope.engine.batching import in_shards
+from headscope.model.devices import send
+from headscope.model.network import Hooks
+from headscope.model.rows import Rows
+
+_STRETCH = 8  # positions; an error that no refit has whitened pushes its neighbours the same way
+
+
+class _Layer:
+    """The cost of removing any set of one layer's heads, from outputs and gradients."""
+
+    def __init__(self, outputs: Tensor, slopes: Tensor, repair: str) -> None:
+        self._slopes, self._precision = slopes.cpu(), None  # [row, head, d_head]
+        self._errors = (outputs if repair == "none" else outputs - outputs.mean(0)).cpu()
+        if repair == "refit":
+            flat = self._errors.flatten(1)
+            covariance = regularized(flat.T @ flat / len(flat), HEADS_RIDGE, len(flat))
+            self._precision = torch.linalg.inv(covariance.double()).float()
+            self._errors = (flat @ self._precision).view_as(outputs)
+
+    def cost(self, places: Sequence[int]) -> float:
+        if not places:
+            return 0.0
+        errors, slopes = self._errors[:, places].flatten(1), self._slopes[:, places].flatten(1)
+        if self._precision is None:
+            moved = (errors * slopes).sum(1).numpy()
+            return float(np.square(np.add.reduceat(moved, range(0, len(moved), _STRETCH))).sum())
+        # With P the inverse covariance, what the kept heads cannot predict is (x P)_S (P_SS)⁻¹.
+        columns = torch.arange(len(self._precision), device="cpu").view(self._errors.shape[1:])
+        columns = columns[places].flatten()
+        errors = torch.linalg.solve(self._precision[columns][:, columns], errors, left=False)
+        return float((errors * slopes).sum(1).square().sum())
+
+
+def _layers(now: Situation) -> dict[int, _Layer]:
+    examples = now.sample(SCORING_TOKENS)
+
+    def work(shard: list[int]) -> list[Tensor]:
+        outputs: list[Tensor] = []
+        later: list[Tensor] = []
+
+        def keep(x: Tensor, rows: Rows) -> Tensor:
+            outputs.append(x if x.requires_grad else x.requires_grad_())
+            later.append(send(np.flatnonzero(rows.slot), x.device))  # all but the sink
+            return x
+
+        hooks: Hooks = {(layer, "out"): keep for layer in now.layers}
+        own = [examples[index] for index in shard]
+        slopes, _ = now.passes.gradients(own, hooks, outputs, sampling_seed=now.seed + now.number)
+        parts = zip(outputs, slopes, later, strict=True)
+        return [torch.cat([x.detach(), slope])[:, rows].float() for x, slope, rows in parts]
+
+    shards = [part for _, part in in_shards(now.passes.lengths(examples), now.passes.budget, work)]
+    layers = {}
+    for layer in now.layers:
+        outputs, slopes = torch.cat([shard.pop(0) for shard in shards], 1)
+        layers[layer] = _Layer(outputs, slopes, now.repair)
+    return layers
+
+
+def by_unique_part(now: Situation, count: int) -> list[Unit]:
+    """Greedy. After each pick its layer is scored again, so twins do not both go."""
+    if now.is_task:
+        return keeping_behaviour(now, count)
+    layers = _layers(now)
+    chosen: list[Unit] = []
+
+    def costs_in(layer: int) -> dict[Unit, float]:
+        gone = [place for unit in chosen if unit[0].layer == layer for place in now.places(unit)]
+        before = layers[layer].cost(gone)
+        return {
+            unit: (layers[layer].cost(gone + now.places(unit)) - before) / len(unit)
+            for unit in now.units
+            if unit[0].layer == layer and unit not in chosen
+        }
+
+    costs = {unit: cost for layer in layers for unit, cost in costs_in(layer).items()}
+    while costs and len(chosen) < count:
+        chosen.append(min(costs, key=costs.__getitem__))
+        del costs[chosen[-1]]
+        costs |= costs_in(chosen[-1][0].layer)
+    return chosen

@@ -1,0 +1,208 @@
+"""The verb that makes a page."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+
+from headscope.commands import circuits as weights
+from headscope.commands import composition
+from headscope.commands.ablation import Ablation
+from headscope.commands.detect import role_cache, targets
+from headscope.commands.detect import scores as detection
+from headscope.commands.effects import Runner
+from headscope.commands.request import ModelLike, Options, Request
+from headscope.commands.saved import ResultLike, as_result
+from headscope.data.examples import Examples, Tokens
+from headscope.data.sources import Data, TextFile
+from headscope.data.text import SAMPLE, text_windows
+from headscope.data.tokenizer import printable
+from headscope.engine.loop import Executor
+from headscope.engine.metrics import choose_metric
+from headscope.engine.progress import progress_bar
+from headscope.errors import require_count
+from headscope.front.model import Model
+from headscope.model.nodes import Head
+from headscope.page import measures, passages, patterns
+from headscope.page.document import PAGE_SUFFIXES, Report
+from headscope.results.base import Result, head_names
+from headscope.results.detection import Detection
+from headscope.results.effects import Effects
+
+# The name is cut into several tokens, which only a look at its first use can complete.
+PROMPT = "Mr Quillibrand fed the otter. Later that day, the otter followed Mr Quillibrand home."
+_SAMPLE_WINDOWS, _SAMPLE_CONTEXT, _EXAMPLES = 4, 64, 4
+_SOURCES, _MOVED, _FEEDERS = 4, 6, 3
+
+
+@torch.inference_mode(False)
+def report(
+    model: ModelLike,
+    data: Data | None = None,
+    *,
+    results: ResultLike | Iterable[ResultLike] | Mapping[str, ResultLike] | None = None,
+    exact: bool = False,
+    examples: int | None = None,
+    title: str | None = None,
+    **options: Unpack[Options],
+) -> Report:
+    """A page of every head's attention on some prompts, with what the head does.
+
+    Args:
+        data: the prompts to show; by default a short one that shows induction.
+        results: results of `ablate`, `patch` or `prune`, or their files, as further views.
+        exact: measure ablation effects exactly, which takes far longer than estimating them.
+        examples: how many to show: by default all prompts, 4 of a task or table, 1 of a text.
+        options: `text` may join the prompts here. It gives each head's strongest passages.
+    """
+    limit = None if examples is None else require_count("--examples", examples)
+    has_prompts = any(
+        x is not None for x in (data, *map(options.get, ("prompt", "prompts", "task")))
+    )
+    beside = options.pop("text", None) if has_prompts else None
+    request = Request("report", model, data, options, out_suffixes=PAGE_SUFFIXES)
+    added = _named(results)
+    loaded, heads, given = request.model, request.heads, request.examples([PROMPT])
+    for result in added.values():
+        measures.check_addable(result, loaded)
+    text = given if given.details["kind"] == "text" else None
+    shown = _first(
+        given, limit or (1 if text else _EXAMPLES if "source" in given.details else len(given))
+    )
+    text = text if beside is None else request.read(TextFile(Path(beside)))
+    patterns.count_weights(shown.prompts, len(heads))
+    run = request.record(shown, exact=bool(exact), title=title and str(title), results=list(added))
+
+    with progress_bar("Reading patterns", request.progress) as progress:
+        packed = patterns.collect(loaded.network, shown.prompts, heads, progress)
+    found, effects = _scores(request), _effects(request, text or given, exact, run)
+    run |= {
+        "scores": found.run,
+        "effects": effects.run,
+        "passages": text.record() if text else None,
+    }
+    best = passages.strongest_passages(loaded, text.prompts, heads, request.budget) if text else {}
+    moved, feeders = _moved(loaded, shown.prompts, packed), _feeders(loaded, heads)
+    page = {
+        "heads": [
+            {
+                "name": head,
+                "group": loaded.head(head).group if loaded.is_grouped else None,
+                "roles": roles,
+                "moves": moved[head],
+                "feeders": feeders.get(head, {}),
+                "passages": best.get(head, []),
+            }
+            for head, roles in zip(heads, found.df["roles"], strict=True)
+        ],
+        "prompts": [_shown(loaded, tokens) for tokens in shown.prompts],
+        "measures": [
+            *measures.scores(found),
+            *measures.effects(effects),
+            *(own for label, result in added.items() for own in measures.added(result, label)),
+        ],
+        "effectsNote": _effects_note(effects),
+        "composition": {"chance": loaded.d_model**-0.5, "rotary": loaded.is_rotary},
+    }
+    rows = found.df.join(effects.df[["effect", "low", "high", "kl"]]).assign(exact=bool(exact))
+    return request.deliver(Report(run, rows, packed, page, added))
+
+
+def _named(results: Any) -> dict[str, Result]:
+    if isinstance(results, Mapping):
+        return {str(name): as_result(source) for name, source in results.items()}
+    listed = (
+        list(results)
+        if isinstance(results, list | tuple | Iterator)
+        else [results] * (results is not None)
+    )
+    names = [Path(x).name if isinstance(x, str | Path) else "result" for x in listed]
+    return {
+        name if names.count(name) == 1 else f"{name} {number}": as_result(source)
+        for number, (name, source) in enumerate(zip(names, listed, strict=True), 1)
+    }
+
+
+def _first(examples: Examples, count: int) -> Examples:
+    if count >= len(examples):
+        return examples
+    summary = f"{examples.summary}; the page shows the first {count}"
+    return replace(examples, items=examples.items[:count], summary=summary)
+
+
+def _shown(model: Model, tokens: Tokens) -> dict[str, Any]:
+    labels, tokenizer = model.tokenizer.labels(tokens), model.tokenizer
+    text = (
+        tokenizer.decode(tokenizer.begin(tokens, bos=False))
+        if tokenizer.backend
+        else " ".join(labels)
+    )
+    return {"labels": labels, "text": text.strip("\ufffd")}  # a window may cut a character
+
+
+def _scores(request: Request) -> Detection:
+    examples, wanted = role_cache.usual_examples(request.model), targets.BUILT_IN
+    with progress_bar("Scoring", request.progress) as progress:
+        scores = detection.measure(
+            request.model, examples, request.heads, wanted, request.budget, progress
+        )
+    return detection.as_result(scores, request.heads, wanted, examples.record())
+
+
+def _effects(request: Request, examples: Examples, exact: bool, run: dict[str, Any]) -> Effects:
+    model = request.model
+    if len(examples) == 1 and examples.details["kind"] != "text" and model.tokenizer.backend:
+        # One prompt gives neither a mean worth the name nor an interval.
+        bos = not run["options"]["no_bos"]
+        context = min(_SAMPLE_CONTEXT, model.max_length)
+        cut = {"context": context, "tokens": _SAMPLE_WINDOWS * context}
+        examples = text_windows(SAMPLE, model.tokenizer, **cut, bos=bos)
+    metric = choose_metric(None, examples.items)
+    executor = Executor.here(model.network, request.budget)
+    runner = Runner(executor, request.progress, request.seed, estimate=not exact)
+    record = {"data": examples.record(), "options": {"metric": metric.name, "estimate": not exact}}
+    return Ablation(runner, examples, examples, "mean", metric).one_at_a_time(request.heads, record)
+
+
+def _effects_note(effects: Effects) -> str:
+    data = effects.run["data"]
+    source = {"sample": "the bundled sample text", None: "these prompts"}.get(data.get("source"))
+    caveat = (
+        " The interval leaves out the error of estimating." * effects.run["options"]["estimate"]
+    )
+    return f"On {source or printable(data['summary'])}.{caveat}"
+
+
+def _moved(model: Model, prompts: Sequence[Tokens], packed: patterns.Patterns) -> dict[Head, Any]:
+    """For the tokens that each head attends to most: what its OV circuit makes of them."""
+    tokens = np.concatenate([prompt[1:] for prompt in prompts]).astype(int)
+    labels = [label for prompt in prompts for label in model.tokenizer.labels(prompt)[1:]]
+    label_of, sources = dict(zip(tokens.tolist(), labels, strict=True)), {}
+    for head in packed.received[0]:
+        received = np.concatenate([own[head][1:] for own in packed.received])
+        sources[head] = list(dict.fromkeys(tokens[np.argsort(-received)].tolist()))[:_SOURCES]
+    return {
+        head: [
+            [label_of[token], *([*map(model.tokenizer.label, ids)] for ids in ends)]
+            for token, *ends in own
+        ]
+        for head, own in weights.moved_tokens(model, sources, _MOVED).items()
+    }
+
+
+def _feeders(model: Model, heads: Sequence[Head]) -> dict[str, dict[str, Any]]:
+    receivers = [
+        (head, site) for head in heads for site in "qkv" if head.layer > model.heads[0].layer
+    ]
+    if not receivers:
+        return {}
+    rows = composition.composition(model, model.heads, receivers, raw=False).dropna()
+    rows = rows.sort_values("score", ascending=False).groupby("into").head(_FEEDERS)
+    found: dict[str, dict[str, Any]] = {}
+    for sender, into, score in zip(head_names(rows), rows["into"], rows["score"], strict=True):
+        head, site = into.split(":")
+        found.setdefault(head, {}).setdefault(site, []).append([sender, round(score, 4)])
+    return found

@@ -1,0 +1,216 @@
+"""The options that all commands share: checked early, resolved once, and recorded."""
+
+import difflib
+import os
+import platform
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeAlias, TypedDict, TypeVar
+
+import pandas as pd
+import torch
+
+from headscope import __version__, tasks
+from headscope.data.examples import Examples
+from headscope.data.sources import Data, PromptFile, TextFile, by_suffix, to_examples
+from headscope.data.task import Task
+from headscope.data.text import DEFAULT_TOKENS, window_length
+from headscope.data.writing import PathLike, check_writable
+from headscope.engine.batching import Budget
+from headscope.errors import HeadscopeError, require_choice, require_count, warn
+from headscope.front.loader import ModelSource, load
+from headscope.front.model import Model
+from headscope.model.devices import choose_device, choose_dtype
+from headscope.model.nodes import Head, HeadsLike, LayersLike
+from headscope.results import files
+from headscope.results.base import FIGURE_SUFFIXES, Result
+from headscope.results.rows import add_groups
+
+ModelLike: TypeAlias = Model | ModelSource
+R = TypeVar("R", bound=Result)
+_NEEDS = {"context": "--text", "tokens": "--text", "n": "--task", "corrupt": "--task ioi"}
+_LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "pandas")
+
+
+class ModelOptions(TypedDict, total=False):
+    layer: LayersLike | None
+    heads: HeadsLike | None
+    revision: str | None
+    device: str | torch.device | None
+    dtype: str | torch.dtype | None
+    out: PathLike | None
+    plot: PathLike | None
+    progress: bool | None
+
+
+class Options(ModelOptions, total=False):
+    text: PathLike | None
+    prompt: Data | None
+    prompts: PathLike | pd.DataFrame | None
+    task: str | Task | None
+    corrupt: str | None
+    tokens: int | str | None
+    context: int | None
+    n: int | None
+    seed: int | None
+    no_bos: bool
+    batch_size: int | None
+
+
+class Request:
+    """One call of a command. What can be refused without the model is refused at once."""
+
+    def __init__(
+        self,
+        command: str,
+        model: ModelLike,
+        data: Data | None,
+        options: Mapping[str, Any],
+        allowed: type = Options,
+        out_suffixes: tuple[str, ...] = files.SUFFIXES,
+    ) -> None:
+        known = list(allowed.__annotations__)
+        for name in options.keys() - known:
+            close = difflib.get_close_matches(name, known, 1)
+            hint = f"; did you mean {close[0]!r}?" if close else ""
+            raise TypeError(f"{command}() has no option {name!r}{hint}")
+        self.command, self._source = command, model
+        self.options = {name: value for name, value in options.items() if value is not None}
+        self.progress: bool | None = self.options.get("progress")
+        self.seed = require_count("--seed", self.options.get("seed", 0), least=0)
+        self._data = self._chosen_data(data)
+        self.outputs = [
+            check_writable(self.options[name], suffixes)
+            for name, suffixes in (("out", out_suffixes), ("plot", FIGURE_SUFFIXES))
+            if name in self.options
+        ]
+        self._used: set[str] = set()
+        self.task = self._data if isinstance(self._data, Task) else None
+        self.tokens: int | str = self.options.get("tokens", DEFAULT_TOKENS)
+
+    def _chosen_data(self, data: Data | None) -> Data | None:
+        given = {name: self.options.get(name) for name in ("text", "prompt", "prompts", "task")}
+        given = {
+            name: value for name, value in {"data": data, **given}.items() if value is not None
+        }
+        if len(given) > 1:
+            raise HeadscopeError(f"{' and '.join(given)} were both given; choose one kind of data")
+        if "text" in given:
+            return TextFile(Path(self.options["text"]))
+        if isinstance(prompts := given.get("prompts"), str | os.PathLike):
+            return PromptFile(Path(prompts))
+        if "task" in given and not isinstance(given["task"], Task):
+            require_choice("task", given["task"], tasks.BY_NAME)
+            return None  # made in `examples`, with --n and --seed
+        return next(iter(given.values()), None)
+
+    @property
+    def has_data(self) -> bool:
+        return self._data is not None or "task" in self.options
+
+    @cached_property
+    def model(self) -> Model:
+        loading = {name: self.options.get(name) for name in ("revision", "device", "dtype")}
+        if self.options.get("ray") and not self.options.get("dry_run"):
+            # --device is then for the workers
+            loading["device"] = None if isinstance(self._source, Model) else "cpu"
+        if not isinstance(self._source, Model):
+            return load(self._source, **loading)
+        model = self._source
+        if (
+            loading["revision"] not in (None, model.revision, model.revision_name)
+            or (loading["device"] and choose_device(loading["device"]).type != model.device.type)
+            or (loading["dtype"] and choose_dtype(loading["dtype"]) != model.dtype)
+        ):
+            raise HeadscopeError(
+                f"{model!r} is already loaded; pass revision, device and dtype to load() instead"
+            )
+        return model
+
+    @cached_property
+    def heads(self) -> list[Head]:
+        return self.model.select(self.options.get("layer"), self.options.get("heads"))
+
+    @cached_property
+    def budget(self) -> Budget:
+        return Budget.of(self.model.network, self.options.get("batch_size"))
+
+    def examples(self, default: str | Data, tokens: int | str | None = None) -> Examples:
+        """The data that was asked for, or else `default`, where a string names a task."""
+        if isinstance(self._data, Task) and self.seed not in (0, self._data.seed):
+            warn(f"the task keeps its own seed, {self._data.seed}; pass seed= to the task as well")
+        if self._data is not None:
+            return self.read(self._data, tokens)
+        choice = self.options.get("task", default)
+        if not isinstance(choice, str):
+            return self.read(choice, tokens)
+        names = {"n", "corrupt"} if choice == "ioi" else {"n"}
+        self._used |= names
+        settings = {name: self.options[name] for name in names & self.options.keys()}
+        self.task = tasks.BY_NAME[choice](**settings, seed=self.seed)
+        return self.read(self.task)
+
+    def reference(self, data: Data, tokens: int | str | None = None) -> Examples:
+        """A second data set. A .txt is read as the examples' own .txt was."""
+        if isinstance(data, str | os.PathLike):
+            path, own = Path(data), self._data
+            like_own = isinstance(own, PromptFile) and own.path.suffix == path.suffix
+            data = PromptFile(path) if like_own else path
+        return self.read(data, tokens)
+
+    def read(self, data: Data, tokens: int | str | None = None) -> Examples:
+        data = by_suffix(data) if isinstance(data, os.PathLike) else data
+        for output in self.outputs:
+            if isinstance(data, PromptFile | TextFile) and output.resolve() == data.path.resolve():
+                raise HeadscopeError(f"{output} is also the input; write to another file")
+        context, tokens = self.options.get("context"), self.tokens if tokens is None else tokens
+        window_length(context, self.model.tokenizer)
+        bos = not self.options.get("no_bos")
+        examples = to_examples(data, self.model.tokenizer, bos=bos, context=context, tokens=tokens)
+        if examples.details["kind"] == "text":
+            self._used |= {"context", "tokens"}
+        return examples
+
+    def record(self, examples: Examples | None, **own: Any) -> dict[str, Any]:
+        """The `run` of a result. `own` holds the command's own options, as resolved."""
+        for name, needs in _NEEDS.items():
+            if name in self.options and name not in self._used:
+                warn(f"--{name} has no effect here; it goes with {needs}")
+        windows = "tokens" in self._used
+        tokens = self.tokens
+        context = window_length(self.options.get("context"), self.model.tokenizer)
+        selected = "layer" in self.options or "heads" in self.options
+        options = {
+            "layer": sorted({head.layer for head in self.heads}) if selected else None,
+            "heads": [str(head) for head in self.heads] if "heads" in self.options else None,
+            "tokens": ("all" if str(tokens).lower() == "all" else int(tokens)) if windows else None,
+            "context": context if windows else None,
+            "n": examples.details.get("n") if examples else None,
+            "no_bos": bool(self.options.get("no_bos")),
+            "batch_size": self.budget.sequences,
+            **own,
+        }
+        return {
+            "format_version": files.FORMAT_VERSION,
+            "command": self.command,
+            "model": self.model.record(),
+            "data": examples.record() if examples else None,
+            "options": options,
+            "seed": self.seed,
+            "versions": {
+                "python": platform.python_version(),
+                "headscope": __version__,
+                **{n: version(n) for n in _LIBRARIES},
+            },
+            "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        }
+
+    def deliver(self, result: R) -> R:
+        if self.model.is_grouped and "head" in result.df:
+            result.df = add_groups(result.df, self.model)
+        for path in self.outputs:
+            result.save(path)
+        return result

@@ -1,0 +1,1 @@
+"""Measuring edits: variants × examples → sums for each pair."""

@@ -1,0 +1,84 @@
+"""Laying out a shard of examples: what is fed, and which cell predicts which token."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from headscope.data.examples import Example, Tokens
+from headscope.engine.metrics import Metric
+from headscope.model.rows import Batch, Rows
+
+
+def _continuations(example: Example, metric: Metric) -> tuple[Tokens, ...]:
+    if metric.function is not None:
+        return ()
+    return example.answers + (example.wrong if metric.compares_answers else ())
+
+
+def _branches(example: Example, metric: Metric) -> list[Tokens]:
+    """What must be fed after the prompt to score answers of several tokens."""
+    fed = (answer[:-1] for answer in _continuations(example, metric) if len(answer) > 1)
+    return list(dict.fromkeys(fed))
+
+
+def fed_prompt(example: Example, metric: Metric) -> Tokens:
+    predicts_from_last = example.answers or metric.function is not None
+    return example.tokens if predicts_from_last else example.tokens[:-1]
+
+
+def fed_length(example: Example, metric: Metric) -> int:
+    return len(fed_prompt(example, metric)) + sum(map(len, _branches(example, metric)))
+
+
+def _probes(example: Example, metric: Metric) -> list[tuple[Sequence[int], Tokens]]:
+    """Per answer: the cells that predict it, and its tokens. Plain text is one long answer."""
+    length = len(example.tokens)
+    if not example.answers:
+        return [(range(example.scored_from - 1, length - 1), example.tokens[example.scored_from :])]
+    if metric.function is not None:
+        return [([length - 1], example.answers[0][:1])]
+    cells: dict[Tokens, range] = {(): range(0)}
+    free = length
+    for branch in _branches(example, metric):
+        cells[branch], free = range(free, free + len(branch)), free + len(branch)
+    return [([length - 1, *cells[a[:-1]]], a) for a in _continuations(example, metric)]
+
+
+class Layout:
+    """`row`, `targets`, `used`: [batch, answer, token]. `right`, `wrong`: [batch, answer]."""
+
+    def __init__(
+        self, examples: Sequence[Example], metric: Metric, device: torch.device, whole: bool = False
+    ) -> None:
+        """`whole` feeds a text's last token too, although nothing is predicted from it."""
+        prompts = [example.tokens if whole else fed_prompt(example, metric) for example in examples]
+        self.batch = Batch(prompts, device, [_branches(example, metric) for example in examples])
+        self.fed = self.batch.slots < np.array([[fed_length(e, metric)] for e in examples])
+
+        probes = [_probes(example, metric) for example in examples]
+        longest = max(len(tokens) for answers in probes for _, tokens in answers)
+        shape = len(examples), max(map(len, probes)), max(1, longest)
+        cells, self.targets = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+        self.used = np.zeros(shape, bool)
+        for index, answers in enumerate(probes):
+            for number, (slots, tokens) in enumerate(answers):
+                where = index, number, slice(len(tokens))
+                cells[where], self.targets[where], self.used[where] = slots, tokens, True
+        cells += np.arange(len(examples))[:, None, None] * self.batch.width
+        first = np.arange(shape[1]) < np.array([[len(e.answers) or 1] for e in examples])
+        self.right, self.wrong = self.used.any(-1) & first, self.used.any(-1) & ~first
+
+        scored, counted = np.zeros_like(self.batch.real), np.zeros_like(self.batch.real)
+        scored.flat[cells[self.used]] = True
+        counted.flat[cells[self.used & self.right[..., None]]] = True
+        self.rows = Rows(self.batch, scored if metric.function is None else self.batch.real)
+        self.row = (self.rows.chosen.cumsum() - 1)[cells].clip(0)
+        self.counted = counted[self.rows.chosen]  # the rows that KL is taken at
+
+        self.kl_weights = counted.sum(1).astype(float)
+        self.weights = np.ones(len(examples))
+        if metric.name == "kl":
+            self.weights = self.kl_weights
+        elif metric.name == "loss":
+            self.weights = (self.used.sum(-1) * self.right).sum(1) / self.right.sum(1)

@@ -1,0 +1,227 @@
+"""The model as users hold it: weights, a tokenizer, and where they came from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+import torch
+
+from headscope.data.prompts import as_prompts, encode_prompt
+from headscope.data.sources import Data, Prompt, to_examples
+from headscope.data.tokenizer import Tokenizer
+from headscope.data.writing import PathLike
+from headscope.engine.batching import Budget
+from headscope.engine.means import head_means
+from headscope.errors import HeadscopeError
+from headscope.front.run import Run
+from headscope.model.devices import dtype_name, send
+from headscope.model.head import AttentionHead
+from headscope.model.network import Network, Removal
+from headscope.model.nodes import (
+    Head,
+    HeadLike,
+    HeadsLike,
+    LayersLike,
+    parse_head,
+    parse_heads,
+    parse_layers,
+)
+from headscope.model.projections import HeadWeights
+from headscope.model.vocabulary import Vocabulary
+from headscope.weights.export import export
+from headscope.weights.families.parts import pruning_record, shape_of
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """A loaded model. It holds no experiment state, and nothing changes it."""
+
+    network: Network
+    tokenizer: Tokenizer
+    config: Any  # the transformers config
+    name: str
+    revision: str | None  # the hub commit
+    folder: Path | None  # None for a model that came from memory
+    fingerprint: str | None  # changes with the files that were loaded
+    removed: Mapping[Head, str] = field(default_factory=dict)  # head → what replaces it
+    revision_name: str | None = None  # as it was asked for, such as step1000
+
+    def __repr__(self) -> str:
+        view = f", without {', '.join(self.removed)}" if self.removed else ""
+        return (
+            f"Model({self.name}: {self.n_layers} layers, {len(self.heads)} heads, "
+            f"d_model {self.d_model}, {dtype_name(self.dtype)} on {self.device}{view})"
+        )
+
+    @property
+    def n_layers(self) -> int:
+        return len(self.network.blocks)
+
+    @property
+    def d_model(self) -> int:
+        return self.network.d_model
+
+    @property
+    def max_length(self) -> int:
+        return self.tokenizer.max_length
+
+    @property
+    def device(self) -> torch.device:
+        return self.network.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.network.embedding.dtype
+
+    @property
+    def is_rotary(self) -> bool:
+        return self.network.position_embedding is None
+
+    @property
+    def is_grouped(self) -> bool:
+        """Whether query heads share key/value heads."""
+        return shape_of(self.config).group_size > 1
+
+    @property
+    def heads(self) -> list[Head]:
+        """Every head that is switched on, in order."""
+        return [
+            head
+            for layer, block in enumerate(self.network.blocks)
+            for number in block.attention.head_numbers
+            if (head := Head(layer, number)) not in self.removed
+        ]
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.network, self.tokenizer)
+
+    def head(self, name: HeadLike, *, raw: bool = False) -> AttentionHead:
+        """One head's weights and circuits. `raw` leaves the norms out of the circuits."""
+        return AttentionHead(self.find(name), self.network, self.vocabulary, raw)
+
+    def weights(self, layer: int) -> HeadWeights:
+        """A layer's `W_Q W_K W_V W_O` and biases with a leading head axis; `.fuse()` goes back."""
+        (index,) = parse_layers([layer], self.n_layers)
+        return self.network.blocks[index].attention.per_head()
+
+    def find(self, name: HeadLike) -> Head:
+        """The head of that name, which must exist."""
+        head = parse_head(name)
+        if not 0 <= head.layer < self.n_layers:
+            raise HeadscopeError(
+                f"head {head} is out of range: this model has layers 0 to {self.n_layers - 1}"
+            )
+        numbers = self.network.blocks[head.layer].attention.head_numbers
+        if head.head not in numbers and 0 <= head.head < shape_of(self.config).n_heads:
+            raise HeadscopeError(f"head {head} was pruned from this model; name one that is left")
+        if head.head not in numbers:
+            raise HeadscopeError(
+                f"head {head} is out of range: layer {head.layer} has heads "
+                f"{', '.join(map(str, numbers))}"
+            )
+        return head
+
+    def select(self, layer: LayersLike | None = None, heads: HeadsLike | None = None) -> list[Head]:
+        """The heads that `--layer` and `--heads` name, in order; all of them by default."""
+        layers = range(self.n_layers) if layer is None else parse_layers(layer, self.n_layers)
+        if heads is None:
+            chosen = [head for head in self.heads if head.layer in layers]
+        else:
+            chosen = sorted(map(self.find, parse_heads(heads)))
+        for head in chosen:
+            if head.layer not in layers:
+                raise HeadscopeError(f"head {head} is outside --layer {layer}; drop one option")
+            if head in self.removed:
+                raise HeadscopeError(f"head {head} is removed in this view; use the whole model")
+        if not chosen and heads is None and pruning_record(self.config):
+            raise HeadscopeError("every head of the chosen layers was pruned; choose other layers")
+        if not chosen:
+            raise HeadscopeError("no head is selected; name some with --layer or --heads")
+        return chosen
+
+    @overload
+    def run(self, prompt: str, heads: HeadsLike = ..., *, no_bos: bool = ...) -> Run: ...  # type: ignore[overload-overlap]
+    @overload
+    def run(  # type: ignore[overload-overlap]
+        self, prompt: Sequence[str], heads: HeadsLike = ..., *, no_bos: bool = ...
+    ) -> list[Run]: ...
+    @overload
+    def run(self, prompt: Prompt, heads: HeadsLike = ..., *, no_bos: bool = ...) -> Run: ...
+    def run(
+        self, prompt: Prompt | Sequence[str], heads: HeadsLike = (), *, no_bos: bool = False
+    ) -> Run | list[Run]:
+        """Run a prompt (text or token ids), storing the activations of `heads` and no others.
+
+        A list of prompts gives a list of runs.
+        """
+        prompts, single = as_prompts(prompt)
+        chosen = [self.find(head) for head in parse_heads(heads)]
+        encoded = [encode_prompt(p, self.tokenizer, not no_bos, "the prompt") for p in prompts]
+        runs = [
+            Run(self.network, tokens, self.tokenizer.labels(tokens), chosen, self.find)
+            for tokens in encoded
+        ]
+        return runs[0] if single else runs
+
+    @torch.no_grad()
+    def without(
+        self, heads: HeadsLike, *, mean_over: Data | None = None, no_bos: bool = False
+    ) -> "Model":
+        """A view on the same weights in which `heads` output zero, or their mean over some data."""
+        chosen = [self.find(head) for head in parse_heads(heads)]
+        layers = {head.layer for head in chosen}
+        means, replacement = {}, "zero"
+        if mean_over is not None and chosen:
+            examples = to_examples(mean_over, self.tokenizer, bos=not no_bos)
+            means = head_means(self.network, examples.prompts, layers, Budget.of(self.network))
+            replacement = f"mean over {examples.summary} ({examples.record()['sha256'][:12]})"
+        blocks = list(self.network.blocks)
+        for layer in layers:
+            attention, earlier = blocks[layer].attention, blocks[layer].removal
+            named = [[Head(layer, number) in chosen] for number in attention.head_numbers]
+            mask = send(np.array(named), self.device)
+            shape = 2, attention.n_heads, attention.d_head
+            values = means.get(layer, mask.new_zeros(shape, dtype=torch.float32))
+            if earlier is not None:
+                mask, values = mask | earlier.mask, torch.where(mask, values, earlier.values)
+            blocks[layer] = replace(blocks[layer], removal=Removal(mask, values))
+        return replace(
+            self,
+            network=replace(self.network, blocks=tuple(blocks)),
+            removed={**self.removed, **dict.fromkeys(chosen, replacement)},
+        )
+
+    def save(self, folder: PathLike, *, dense: bool = False, force: bool = False) -> Path:
+        """Write a pruned model as a checkpoint.
+
+        Args:
+            dense: an ordinary checkpoint with zeros for the heads, which needs no custom code.
+            force: replace a model that is in the folder. Other files there are kept.
+        """
+        if self.removed or not pruning_record(self.config):
+            raise HeadscopeError(
+                "only pruned models are saved; for a view's heads, use "
+                "prune(model, heads=…, remove='100%').model"
+            )
+        backend = self.tokenizer.backend
+        return export(self.network, self.config, backend, self.folder, folder, dense, force)
+
+    def record(self) -> dict[str, Any]:
+        """What a result stores about its model."""
+        return {
+            "name": self.name,
+            "revision": self.revision,
+            "revision_name": self.revision_name,
+            "family": self.config.model_type,
+            "layers": self.n_layers,
+            "heads": len(self.heads),
+            "rotary": self.is_rotary,
+            "pruning": pruning_record(self.config).get("history", []),
+            "device": str(self.device),
+            "dtype": dtype_name(self.dtype),
+            "without": {str(head): how for head, how in self.removed.items()},
+        }

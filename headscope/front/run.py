@@ -1,0 +1,125 @@
+"""One forward pass over one prompt, for a user to look into."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from headscope.data.examples import Tokens
+from headscope.errors import HeadscopeError
+from headscope.model.attention import pattern_of
+from headscope.model.network import Hook, Network, Point, Site
+from headscope.model.nodes import Head, HeadLike, parse_layers
+from headscope.model.rows import Batch, Rows
+
+_KEPT: tuple[Site, ...] = ("q", "k", "v", "out")
+
+
+class Run:
+    """The tokens and logits of a prompt, and any head's activations on it.
+
+    Only the heads that are asked for are stored: those named in `model.run(…, heads=…)` come
+    from the same pass as the logits, and any other costs a further pass when first used.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        tokens: Tokens,
+        labels: list[str],
+        heads: Sequence[Head],
+        find: Callable[[HeadLike], Head],
+    ) -> None:
+        self._network, self._find = network, find
+        self._rows = Batch([tokens], network.device).rows()
+        self._stored: dict[tuple[Head, Site], Tensor] = {}
+        self._divisors: dict[int, Tensor] = {}
+        self.tokens: Tensor = self._rows.tokens  # [pos], token ids
+        self.labels = labels  # one readable string per token
+        residual = self._store(heads, len(network.blocks))
+        self.logits: Tensor = network.logits(network.final_norm(residual[0]))  # [pos, vocab]
+        if not self.logits.isfinite().all():
+            raise not_finite(network)
+
+    def __repr__(self) -> str:
+        return f"Run({len(self.labels)} tokens, heads stored: {', '.join(self.heads) or 'none'})"
+
+    @property
+    def heads(self) -> list[Head]:
+        """The heads whose activations are stored."""
+        return sorted({head for head, _ in self._stored})
+
+    @property
+    def log_probs(self) -> Tensor:
+        """[pos, vocab]"""
+        return self.logits.log_softmax(-1)
+
+    def q(self, head: HeadLike) -> Tensor:
+        """[pos, d_head], after any norm and rotation, as is `k`."""
+        return self._get(head, "q")
+
+    def k(self, head: HeadLike) -> Tensor:
+        """[pos, d_head]"""
+        return self._get(head, "k")
+
+    def v(self, head: HeadLike) -> Tensor:
+        """[pos, d_head]"""
+        return self._get(head, "v")
+
+    def output(self, head: HeadLike) -> Tensor:
+        """[pos, d_head]: pattern @ v, before the output projection."""
+        return self._get(head, "out")
+
+    def write(self, head: HeadLike) -> Tensor:
+        """[pos, d_model]: output @ W_O, what the head adds to the residual stream."""
+        name = self._find(head)
+        W_O = self._network.blocks[name.layer].writers[self._network.index_of(name)]
+        return self.output(name) @ W_O / self._divisors[name.layer][:, None]
+
+    def pattern(self, head: HeadLike) -> Tensor:
+        """[query, key]; each row sums to 1."""
+        scoring = self._network.blocks[self._find(head).layer].attention.scoring
+        q, k = self.q(head)[None, :, None], self.k(head)[None, None, :, None]
+        return pattern_of(q, k, self._rows, scoring)[0, 0, 0]
+
+    @torch.no_grad()
+    def residual(self, layer: int) -> Tensor:
+        """[pos, d_model]: the residual stream that enters a layer. It is computed, not stored."""
+        (index,) = parse_layers([layer], len(self._network.blocks))
+        return self._network.forward(self._rows, {}, layers=range(index))[0]
+
+    def _get(self, head: HeadLike, site: Site) -> Tensor:
+        name = self._find(head)
+        if (name, site) not in self._stored:
+            self._store([name], name.layer + 1)
+        return self._stored[name, site]
+
+    @torch.no_grad()
+    def _store(self, heads: Sequence[Head], n_layers: int) -> Tensor:
+        def keeper(layer: int, site: Site) -> Hook:
+            def keep(x: Tensor, rows: Rows) -> Tensor:
+                for head in heads:
+                    if head.layer == layer:
+                        own = x[0, :, self._network.index_of(head)]
+                        self._stored[head, site] = own.to(torch.float32, copy=True)
+                if site == "out":
+                    self._divisors[layer] = self._network.blocks[layer].divisor(x[0])
+                return x
+
+            return keep
+
+        hooks: dict[Point, Hook] = {
+            (head.layer, site): keeper(head.layer, site) for head in heads for site in _KEPT
+        }
+        return self._network.forward(self._rows, hooks, layers=range(n_layers))
+
+
+def not_finite(network: Network) -> HeadscopeError:
+    if network.embedding.dtype == torch.float32:
+        return HeadscopeError(
+            "the model computed NaN or infinity in float32; its weights are probably damaged"
+        )
+    return HeadscopeError(
+        f"the model overflowed in {network.embedding.dtype} and computed NaN or infinity; "
+        "use --dtype float32"
+    )

@@ -1,0 +1,1 @@
+"""What only long runs need: the resume folder, Ray and forecasts."""

@@ -1,1 +1,0 @@
-"""One module for each question a user can ask of a model."""

@@ -1,1 +1,0 @@
-"""The engine: variants × examples → sums per pair."""

@@ -1,0 +1,1 @@
+"""Checkpoints: finding, reading, converting and writing them."""

@@ -1,0 +1,50 @@
+"""The model card of a pruned model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from headscope.data.tokenizer import printable
+
+REPAIRS = {
+    "none": "nothing took their place",
+    "mean": "their means were added to the output biases",
+    "refit": "the output weights of heads and MLPs were refitted, which changes OV circuits",
+}
+
+
+def _as_code(text: object) -> str:
+    return "`` " + printable(str(text)).replace("`", "'") + " ``"
+
+
+def model_card(record: Mapping[str, Any]) -> str:
+    """From the `headscope` entry of the model's config."""
+    history = record["history"]
+    lines = [
+        "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags:\n- pruned\n---\n",
+        f"# {_as_code(history[0]['model'])} with fewer attention heads\n",
+        "Pruned with headscope, without retraining. The original model's licence applies.\n",
+    ]
+    for step in history:
+        lines.append(
+            f"- {step['removed']} heads were removed, chosen by {_as_code(step['method'])} on "
+            f"{_as_code(step['data'])}; {REPAIRS[step['repair']]}. {_as_code(step['summary'])}"
+        )
+    if record["dense"]:
+        how, trust = "The removed heads are zeros here, so the model is no smaller.", ""
+    else:
+        how = "`modeling_pruned.py` gives each layer its own number of heads."
+        trust = ", trust_remote_code=True"
+    return "\n".join(
+        [
+            *lines,
+            "\nLonger inputs, other kinds of text and rare behaviours can suffer far more.\n",
+            f"{how}\n\n```python\nfrom transformers import AutoModelForCausalLM\n",
+            f'model = AutoModelForCausalLM.from_pretrained("this/folder"{trust})\n```\n',
+            "| layer | heads kept, by their original numbers |\n| --- | --- |",
+            *(
+                f"| {layer} | {' '.join(map(str, heads)) or 'none'} |"
+                for layer, heads in enumerate(record["heads"])
+            ),
+            "",
+        ]
+    )

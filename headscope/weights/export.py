@@ -1,0 +1,178 @@
+"""Saving a pruned model as a checkpoint. docs/pruning.md describes the folder."""
+
+import copy
+import shutil
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from headscope.data.writing import PathLike, check_folder, whole_folder
+from headscope.errors import HeadscopeError, first_line
+from headscope.model.devices import dtype_name, in_units
+from headscope.model.layers import Linear
+from headscope.model.network import Network
+from headscope.weights import hub
+from headscope.weights.card import model_card
+from headscope.weights.checkpoint import WEIGHT_FILES
+from headscope.weights.families import FAMILIES, PRUNED_CODE
+from headscope.weights.families.parts import PRUNED_FORMAT_VERSION, pruning_record, shape_of
+
+# What replacing a model deletes. Any other file in its folder is kept.
+_MODEL_FILES = (
+    *hub.SMALL_FILES,
+    *WEIGHT_FILES,
+    *("model-?????-of-?????.safetensors", "pytorch_model-?????-of-?????.bin"),
+    *("config.json", "README.md", f"{PRUNED_CODE}.py"),
+)
+
+
+def stock_config(config: Any) -> Any:
+    """A copy without what pruning added."""
+    stock = copy.deepcopy(config)
+    for name in ("headscope", "auto_map"):
+        stock.__dict__.pop(name, None)
+    stock.architectures = [FAMILIES[config.model_type].stock_class]
+    return stock
+
+
+def pruned_config(config: Any, network: Network, step: Mapping[str, Any]) -> Any:
+    """`step` says what this pruning did; it joins those of earlier ones."""
+    pruned = stock_config(config)
+    pruned.headscope = {
+        "format_version": PRUNED_FORMAT_VERSION,
+        "dense": False,
+        "heads": [list(block.attention.head_numbers) for block in network.blocks],
+        "history": [*pruning_record(config).get("history", ()), dict(step)],
+    }
+    return pruned
+
+
+def zero_filled(network: Network, config: Any) -> Network:
+    shape = shape_of(config)
+    every = tuple(range(shape.n_heads))
+    return network.with_attention(
+        {
+            layer: block.attention.with_heads(every, shape.groups(every))
+            for layer, block in enumerate(network.blocks)
+            if block.attention.head_numbers != every
+        }
+    )
+
+
+def stored_tensors(network: Network, config: Any) -> dict[str, Tensor]:
+    tensors = FAMILIES[config.model_type].state_dict(network)
+    if network.unembedding is network.embedding:
+        return {k: x for k, x in tensors.items() if k not in ("lm_head.weight", "embed_out.weight")}
+    return tensors
+
+
+def narrowest_dtype(network: Network, config: Any) -> torch.dtype:
+    """A half-precision checkpoint that was loaded in float32 loses nothing by going back."""
+    tensors = stored_tensors(network, config).values()
+    for dtype in (torch.bfloat16, torch.float16) if network.embedding.element_size() > 2 else ():
+        if all(torch.equal(x.to(dtype).to(x.dtype), x) for x in tensors):
+            return dtype
+    return network.embedding.dtype
+
+
+def check_destination(path: PathLike, force: bool, network: Network, config: Any) -> Path:
+    """Fail now, rather than after the long work, if the model could not be saved there."""
+    folder = check_folder(path, force)
+    needed = sum(x.numel() for x in stored_tensors(network, config).values()) * 2
+    if (free := shutil.disk_usage(folder.parent).free) < needed:
+        raise HeadscopeError(
+            f"cannot write {path}: its disk has {in_units(free)} free, and the model needs at "
+            f"least {in_units(needed)}; free some space or choose another path"
+        )
+    return folder
+
+
+def _with_biases(network: Network, qkv: bool | None, out: bool) -> Network:
+    def marked(linear: Linear, has_bias: bool | None) -> Linear:
+        return linear if has_bias is None else replace(linear, has_bias=has_bias)
+
+    layers = [block.attention for block in network.blocks]
+    layers = [replace(a, qkv=marked(a.qkv, qkv), out=marked(a.out, out)) for a in layers]
+    return network.with_attention(dict(enumerate(layers)))
+
+
+def has_output_bias(network: Network) -> bool:
+    return any(block.attention.out.bias.any() for block in network.blocks)
+
+
+def with_output_biases(network: Network) -> Network:
+    """As a pruned checkpoint stores them, in every family."""
+    return _with_biases(network, None, True)
+
+
+def _as_dense(network: Network, config: Any) -> Network:
+    """Also switches on the config's `attention_bias`, if a repair made a bias."""
+    network = zero_filled(network, config)
+    has_bias = has_output_bias(network)
+    if not FAMILIES[config.model_type].allows_output_bias:
+        if has_bias:
+            raise no_bias_in_dense(config)
+        return _with_biases(network, None, False)
+    if not hasattr(config, "attention_bias"):
+        return network
+    config.attention_bias = config.attention_bias or has_bias
+    return _with_biases(network, config.attention_bias, config.attention_bias)
+
+
+def no_bias_in_dense(config: Any) -> HeadscopeError:
+    return HeadscopeError(
+        f"an ordinary {config.model_type} checkpoint has no output bias to hold the removed heads' "
+        "means; drop --dense, or prune the original with --dense and --repair refit or none"
+    )
+
+
+def export(
+    network: Network,
+    config: Any,
+    tokenizer: Any,
+    source: Path | None,
+    path: PathLike,
+    dense: bool,
+    force: bool,
+) -> Path:
+    folder = check_destination(path, force, network, config)
+    dtype = narrowest_dtype(network, config)
+    heads = [list(block.attention.head_numbers) for block in network.blocks]
+    record = {**pruning_record(config), "dense": bool(dense), "heads": heads}
+    config = stock_config(config)
+    config.headscope, config.dtype = record, dtype_name(network.embedding.dtype)
+    config.tie_word_embeddings = network.unembedding is network.embedding
+    if dense:
+        network = _as_dense(network, config)
+    else:
+        network = with_output_biases(network)
+        config.architectures = [f"Pruned{config.architectures[0]}"]
+        config.auto_map = {"AutoModelForCausalLM": f"{PRUNED_CODE}.{config.architectures[0]}"}
+    tensors = {
+        name: x.to("cpu", dtype).contiguous() for name, x in stored_tensors(network, config).items()
+    }
+    for name, x in tensors.items():  # safetensors refuses views that share memory
+        if x.untyped_storage().nbytes() != x.nbytes:
+            tensors[name] = x.clone()
+    with whole_folder(folder, replacing=_MODEL_FILES) as scratch:
+        try:
+            save_file(tensors, scratch / "model.safetensors", metadata={"format": "pt"})
+            if tokenizer is not None:
+                tokenizer.save_pretrained(scratch)
+        except Exception as error:  # tokenizers raises bare Exceptions
+            raise OSError(first_line(error)) from error
+        config.save_pretrained(scratch)
+        (scratch / "model.safetensors").chmod((scratch / "config.json").stat().st_mode)
+        (scratch / "README.md").write_text(model_card(record), encoding="utf-8")
+        if not dense:
+            shutil.copyfile(
+                Path(__file__).with_name(f"{PRUNED_CODE}.py"), scratch / f"{PRUNED_CODE}.py"
+            )
+        if source is not None and (source / "generation_config.json").is_file():
+            shutil.copyfile(source / "generation_config.json", scratch / "generation_config.json")
+    return folder

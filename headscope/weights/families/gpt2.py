@@ -1,0 +1,75 @@
+"""GPT-2: learned positions, LayerNorm, and q, k and v fused in `c_attn`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from headscope.model.attention import Scoring
+from headscope.model.layers import ACTIVATIONS, MLP, Linear
+from headscope.model.network import Block, Network
+from headscope.weights.checkpoint import Checkpoint
+from headscope.weights.families.parts import Parts, named_tensors
+
+
+def unsupported_option(settings: Mapping[str, Any]) -> str | None:
+    if settings.get("activation_function", "gelu_new") not in ACTIVATIONS:
+        return "activation_function"
+    return next((key for key in ("add_cross_attention", "pruned_heads") if settings.get(key)), None)
+
+
+def convert(config: Any, checkpoint: Checkpoint) -> Network:
+    parts = Parts(config, checkpoint, "transformer.")
+    parts.ignore(".attn.bias", ".attn.masked_bias")
+    shape, d_model, eps = parts.shape, parts.shape.d_model, config.layer_norm_epsilon
+
+    def linear(name: str, d_in: int, d_out: int) -> Linear:
+        """GPT-2 alone stores weights as [d_in, d_out]."""
+        return Linear(parts.take(f"{name}.weight", d_in, d_out), parts.take(f"{name}.bias", d_out))
+
+    def block(layer: int) -> Block:
+        name, width = f"h.{layer}", len(parts.heads(layer)) * shape.d_head
+        scale = shape.d_head**-0.5 if config.scale_attn_weights else 1.0
+        if config.scale_attn_by_inverse_layer_idx:
+            scale /= layer + 1
+        attention = parts.attention(
+            layer,
+            linear(f"{name}.attn.c_attn", d_model, 3 * width),
+            linear(f"{name}.attn.c_proj", width, d_model),
+            Scoring(scale),
+        )
+        mlp = MLP(
+            up=linear(f"{name}.mlp.c_fc", d_model, shape.d_mlp),
+            activation=config.activation_function,
+            down=linear(f"{name}.mlp.c_proj", shape.d_mlp, d_model),
+        )
+        first, second = (parts.layer_norm(f"{name}.{norm}", eps) for norm in ("ln_1", "ln_2"))
+        return Block(first, attention, second, mlp)
+
+    embedding, unembedding = parts.embeddings("wte.weight", "lm_head.weight")
+    return Network(
+        embedding=embedding,
+        position_embedding=parts.take("wpe.weight", config.n_positions, d_model),
+        blocks=tuple(map(block, range(shape.n_layers))),
+        final_norm=parts.layer_norm("ln_f", eps),
+        unembedding=unembedding,
+    )
+
+
+def state_dict(network: Network) -> dict[str, Tensor]:
+    """The weights under the names of transformers' GPT2LMHeadModel."""
+    assert network.position_embedding is not None
+    tensors = {
+        "transformer.wte.weight": network.embedding,
+        "transformer.wpe.weight": network.position_embedding,
+        "lm_head.weight": network.unembedding,
+        **named_tensors({"ln_f": network.final_norm}, "transformer."),
+    }
+    for layer, block in enumerate(network.blocks):
+        prefix, attention = f"transformer.h.{layer}.", block.attention
+        tensors |= named_tensors({"ln_1": block.attention_norm, "ln_2": block.mlp_norm}, prefix)
+        names = "attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"
+        linears = attention.qkv, attention.out, block.mlp.up, block.mlp.down
+        for name, part in zip(names, linears, strict=True):
+            tensors |= {f"{prefix}{name}.weight": part.weight, f"{prefix}{name}.bias": part.bias}
+    return tensors

@@ -1,0 +1,184 @@
+"""What must hold on a GPU, as far as a CPU can show it; then the GPU itself."""
+
+import dataclasses
+from functools import partial
+
+import pytest
+import torch
+from pandas.testing import assert_frame_equal
+from tiny import random_gpt2, random_tokens
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import headscope as hs
+from headscope.commands.ablation import METHODS
+from headscope.data.examples import Example
+from headscope.engine import batching
+from headscope.engine.batching import Budget
+from headscope.engine.estimates import estimated
+from headscope.engine.experiment import Experiment, Variant
+from headscope.engine.means import head_means
+from headscope.engine.metrics import choose_metric
+from headscope.engine.replacements import Mean, Paired, Resample, Zero
+from headscope.engine.sweep import exactly, run_units
+from headscope.model.network import Network
+
+PROMPTS = [tuple(tokens) for tokens in random_tokens([30, 7, 30, 18])]
+OTHER_COMMANDS = {
+    "patch": lambda model: hs.patch(model, n=4, site="pattern", by_position=True),
+    "estimate": lambda model: hs.ablate(model, PROMPTS, estimate=True),
+    "detect": lambda model: hs.detect(model, PROMPTS),
+    "attribute": lambda model: hs.attribute(model, n=4),
+    "circuits": lambda model: hs.circuits(model, layer=1, token="a", directions=1),
+    "composition": lambda model: hs.circuits(model, into="all"),
+}
+ACCELERATORS = [
+    pytest.param(name, marks=pytest.mark.skipif(not present, reason=f"no {name} device"))
+    for name, present in [
+        ("cuda", torch.cuda.is_available()),
+        ("mps", torch.backends.mps.is_available()),
+    ]
+]
+
+
+def on_meta(part):
+    if isinstance(part, torch.Tensor):
+        return part.to("meta")
+    if dataclasses.is_dataclass(part):
+        fields = {
+            field.name: on_meta(getattr(part, field.name)) for field in dataclasses.fields(part)
+        }
+        return dataclasses.replace(part, **fields)
+    return tuple(map(on_meta, part)) if type(part) is tuple else part
+
+
+class OneDevice(TorchDispatchMode):
+    """Fails on any operation that mixes devices, or uses float64, which MPS lacks."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        assert len({x.device for x in tensors if x.ndim}) <= 1, function
+        assert all(x.dtype != torch.float64 for x in tensors if x.ndim), function
+        return function(*args, **(kwargs or {}))
+
+
+def run_loop(network, method, metric="loss"):
+    examples = [Example(tokens, scored_from=3) for tokens in PROMPTS]
+    variants = [Variant((hs.Head(0, 1), hs.Head(2, 0))), Variant((hs.Head(1, 3),))]
+    means = Mean(lambda: head_means(network, PROMPTS, [0, 1, 2], Budget(256)), of_examples=True)
+    replacement = {"mean": means, "zero": Zero(), "resample": Resample(PROMPTS[::-1])}[method]
+    experiment = Experiment(examples, variants, replacement, choose_metric(metric, examples))
+    return run_units(network, experiment, Budget(256))[0]
+
+
+@pytest.mark.parametrize("metric", ["loss", lambda logits: logits[-1, 0]])
+@pytest.mark.parametrize("method", METHODS)
+def test_the_loop_stays_on_the_device_and_never_reads_from_it(model, method, metric):
+    # Meta tensors have no values, so anything that would make the host wait raises.
+    network = on_meta(model.without("0.0").network)
+    with OneDevice():
+        assert run_loop(network, method, metric).is_meta
+
+
+@pytest.mark.parametrize("method", [exactly, partial(estimated, seed=0)], ids=["exact", "estimate"])
+@pytest.mark.parametrize(
+    ("site", "path"),
+    [("out", None), ("k", None), ("pattern", None), ("out", []), ("out", [(hs.Head(2, 1), "q")])],
+)
+def test_so_do_patching_and_estimates(model, site, path, method):
+    examples = hs.tasks.ioi(4).examples(model.tokenizer).items
+    variants = [Variant((hs.Head(0, 1),), position) for position in (None, "END")]
+    donors, metric = Paired([e.corrupt for e in examples]), choose_metric(None, examples)
+    experiment = Experiment(examples, variants, donors, metric, site, path=path)
+    network = on_meta(model.network)
+    with OneDevice():
+        assert run_units(network, experiment, Budget(256), method=method)[0].is_meta
+
+
+@pytest.mark.parametrize("name", OTHER_COMMANDS)
+def test_other_commands_make_nothing_on_the_default_device(model, name):
+    expected = OTHER_COMMANDS[name](model).df
+    with torch.device("meta"):
+        assert OTHER_COMMANDS[name](model).df.equals(expected)
+
+
+@pytest.mark.parametrize("device", ACCELERATORS)
+def test_other_commands_on_a_gpu(model, folder, device):
+    for command in OTHER_COMMANDS.values():
+        there, here = command(hs.load(folder, device=device)).df, command(model).df
+        assert_frame_equal(there, here, atol=1e-3)
+
+
+def test_the_device_check_can_fail():
+    with OneDevice(), pytest.raises(AssertionError):
+        torch.zeros(3, device="meta")[torch.tensor([0])]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_nothing_is_made_on_the_default_device(model, method):
+    expected = hs.ablate(model, PROMPTS, method=method).df
+    with torch.device("meta"):
+        assert hs.ablate(model, PROMPTS, method=method).df.equals(expected)
+        assert model.without("0.0", mean_over=PROMPTS).run("a b").pattern("1.1").is_cpu
+
+
+def limit_memory(monkeypatch, most_rows):
+    forward, refused = Network.forward, []
+
+    def limited(self, rows, *args, **kwargs):
+        residual = forward(self, rows, *args, **kwargs)
+        if len(residual) * rows.count > most_rows:
+            refused.append(len(residual) * rows.count)
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return residual
+
+    monkeypatch.setattr(Network, "forward", limited)
+    return refused
+
+
+def test_running_out_of_memory_halves_the_batch_and_goes_on(model, monkeypatch):
+    expected = hs.ablate(model, PROMPTS).df.to_numpy()
+    refused = limit_memory(monkeypatch, 40)
+    assert hs.ablate(model, PROMPTS).df.to_numpy() == pytest.approx(expected, abs=1e-5)
+    assert refused
+
+
+def test_an_example_that_cannot_fit_is_an_error(model, monkeypatch):
+    limit_memory(monkeypatch, 10)
+    with pytest.raises(hs.HeadscopeError, match="out of memory on a single example of 30 tokens"):
+        hs.ablate(model, PROMPTS)
+
+
+def test_the_batch_follows_free_memory(model, monkeypatch):
+    sizes = []
+    for free in (1 << 28, 1 << 30):
+        monkeypatch.setattr(batching, "free_memory", lambda _, free=free: free)
+        sizes.append(Budget.of(model.network).tokens)
+    assert sizes[1] == pytest.approx(4 * sizes[0], rel=0.01)
+
+
+@pytest.mark.parametrize("device", ACCELERATORS)
+@pytest.mark.parametrize("method", METHODS)
+def test_a_gpu_matches_the_cpu(model, theirs, device, method):
+    there = hs.load(theirs, device=device)
+    ours, expected = (hs.ablate(m, PROMPTS, method=method).df.to_numpy() for m in (there, model))
+    assert ours == pytest.approx(expected, abs=1e-4)
+    assert hs.check(there, PROMPTS).passed
+
+
+@pytest.mark.parametrize("device", ACCELERATORS)
+def test_bfloat16_on_a_gpu(model, theirs, device):
+    rough = hs.ablate(hs.load(theirs, device=device, dtype="bfloat16"), PROMPTS).df["effect"]
+    assert rough.to_numpy() == pytest.approx(hs.ablate(model, PROMPTS).df["effect"], abs=0.02)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no cuda device")
+@pytest.mark.parametrize("method", METHODS)
+def test_the_loop_makes_no_host_sync_on_cuda(method):
+    network = hs.load(random_gpt2(), device="cuda").network
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        sums = run_loop(network, method)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sums.isfinite().all()

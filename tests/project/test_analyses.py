@@ -1,0 +1,108 @@
+"""The studies and the benchmark still run, at their smallest settings."""
+
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+ANALYSES = Path(__file__).parents[2] / "analyses"
+
+
+def run(script, *arguments):
+    command = [sys.executable, ANALYSES / script, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def ours(table, finding):
+    return next(line for line in table.splitlines() if finding in line).split("|")[3]
+
+
+@pytest.mark.real
+def test_ioi_finds_the_paper_s_heads(tmp_path):
+    table = run("ioi.py", "--n", 8, "--figure", tmp_path / "a.png")
+    assert ours(table, "help most").startswith(" 9.9 ")
+    assert ours(table, "hurt most").startswith(" 10.7 ")
+    assert all(f" {head} " in ours(table, "queries") for head in ("7.9", "8.6", "8.10"))
+    assert (tmp_path / "a.png").stat().st_size
+
+
+@pytest.mark.real
+def test_greater_than_finds_the_paper_s_heads():
+    table = run("greater_than.py", "--n", 8)
+    assert all(f" {head} " in ours(table, "on the path") for head in ("7.10", "8.11", "9.1"))
+
+
+@pytest.mark.real
+def test_estimates_rank_like_the_exact_sweep():
+    table = run("estimates.py", "--n", 1, "--layer", 11)
+    assert float(table.splitlines()[2].split("|")[4].split()[0]) > 0.8
+
+
+def gap_to_hooks(*benchmark):
+    table = run("benchmark.py", *benchmark, "--context", 16, "--peers", "hooks")
+    return float(next(row for row in table.splitlines() if row.startswith("hooks")).split()[-1])
+
+
+@pytest.mark.real
+def test_the_ablation_benchmark_agrees_with_hooks():
+    options = "--scale", 1, "--model", "distilbert/distilgpt2", "--layer", 5
+    assert gap_to_hooks("ablate", *options) < 1e-4
+
+
+def test_the_patching_benchmark_agrees_with_hooks_on_random_weights(tmp_path):
+    write = runpy.run_path(ANALYSES / "random_weights.py")["write"]
+    folder = write(tmp_path, n_layer=2, n_head=2, n_embd=32)
+    assert gap_to_hooks("patch", "--cases", "mixed", "--model", folder) < 2e-4
+
+
+def rows_of(output):
+    lines = [line for line in output.splitlines() if line.startswith("| ") and "---" not in line]
+    return [line.strip("| ").split(" | ") for line in lines[1:]]
+
+
+def test_forms_shows_the_memory_of_the_explicit_softmax(tmp_path):
+    options = "--width", 16, "--heads", 8, "--lengths", 1024, "--n", 1
+    (row,) = rows_of(run("forms.py", *options, "--figure", tmp_path / "a.png"))
+    assert float(row[-2]) < 8 * 1024**2 * 4 / 1e6 <= float(row[-1])
+
+
+def test_the_character_models_learn(tmp_path):
+    rows = rows_of(run("characters.py", "--steps", 200, "--n", 1, "--figure", tmp_path / "a.png"))
+    assert len(rows) == 4
+    assert all(2 < float(row[-1].split()[0]) < 3.7 for row in rows)
+
+
+@pytest.mark.real
+def test_the_atlas_has_the_induction_heads(tmp_path):
+    output = run("atlas.py", "--n", 1, "--layer", 7, "--figure", tmp_path / "a.png")
+    assert ["induction", "2"] in [row[:2] for row in rows_of(output)]
+
+
+def test_the_pruning_study(folder, tmp_path):
+    options = "--sizes", 1, 2, "--tokens", 512, "--n", 2, "--figure", tmp_path / "a.png"
+    rows = rows_of(run("pruning.py", "--model", folder, *options))
+    assert [rows[0][0], rows[-1][0]] == ["default", "induction"]
+
+
+@pytest.mark.parametrize("study", ["context", "tokens"])
+def test_scaling(folder, study):
+    (row,) = rows_of(run("scaling.py", study, "--model", folder, "--sizes", 64, "--heads", "2.0"))
+    assert 0 < float(row[2]) < 3
+
+
+@pytest.mark.real
+def test_the_tour_notebook_runs_and_shows_its_results():
+    notebook = nbformat.read(ANALYSES / "tour.ipynb", 4)
+    nbclient.execute(notebook, timeout=600)
+    outputs = [
+        output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())
+    ]
+    assert any("<iframe" in output.get("text/html", "") for output in outputs)
+    assert any(output.get("text/plain", "").startswith("['4.11'") for output in outputs)
+    assert any("image/png" in output for output in outputs)
