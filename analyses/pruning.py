@@ -18,8 +18,8 @@ import headscope as hs
 from headscope.data.examples import Example
 from headscope.data.text import SAMPLE, text_windows
 from headscope.engine.batching import Budget
-from headscope.engine.metrics import Metric
-from headscope.engine.passes import Passes
+from headscope.engine.metrics import METRICS
+from headscope.engine.sweep import measure
 
 ROWS: dict[str, dict[str, Any]] = {
     "default": {"method": "unique", "repair": "refit"},
@@ -35,8 +35,7 @@ ROWS: dict[str, dict[str, Any]] = {
 
 
 def loss(model: hs.Model, examples: Sequence[Example]) -> float:
-    passes = Passes(model.network, Metric("loss"), Budget.of(model.network))
-    sums, weights = passes.measure(examples)
+    sums, weights = measure(model.network, examples, METRICS["loss"], Budget.of(model.network))
     return float(sums.sum() / weights.sum())
 
 

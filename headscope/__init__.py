@@ -11,16 +11,22 @@ from headscope.model.nodes import Head
 
 if TYPE_CHECKING:
     from headscope import tasks
-    from headscope.commands.ablate import ablate, patch
-    from headscope.commands.describing import attribute, check, circuits, detect
+    from headscope.commands.ablate import ablate
+    from headscope.commands.attribute import attribute
+    from headscope.commands.check import check
+    from headscope.commands.circuits import circuits
+    from headscope.commands.compare import compare
+    from headscope.commands.detect.command import detect
+    from headscope.commands.lens import lens
+    from headscope.commands.patch import patch
     from headscope.commands.prune.command import prune
+    from headscope.commands.read import read
     from headscope.commands.report import report
-    from headscope.commands.saved import compare, read
     from headscope.front.loader import load
     from headscope.front.model import Model
+    from headscope.front.multi_head import MultiHeadAttention
     from headscope.front.run import Run
     from headscope.model.factored import Factored
-    from headscope.model.multi_head import MultiHeadAttention
     from headscope.results.base import Result
 
 __version__ = "0.1.0"
@@ -39,6 +45,7 @@ __all__ = [
     "circuits",
     "compare",
     "detect",
+    "lens",
     "load",
     "patch",
     "prune",
@@ -50,14 +57,12 @@ __all__ = [
 _HOMES = {
     "Factored": "model.factored",
     "Model": "front.model",
-    "MultiHeadAttention": "model.multi_head",
+    "MultiHeadAttention": "front.multi_head",
     "Result": "results.base",
     "Run": "front.run",
+    "detect": "commands.detect.command",
     "load": "front.loader",
-    "patch": "commands.ablate",
     "prune": "commands.prune.command",
-    **dict.fromkeys(["attribute", "check", "circuits", "detect"], "commands.describing"),
-    **dict.fromkeys(["compare", "read"], "commands.saved"),
 }
 
 if not TYPE_CHECKING:  # hidden, or a type checker would accept every misspelt name

@@ -13,11 +13,13 @@ from typer import Argument, Option
 import headscope as hs
 from headscope_cli.data_options import data
 from headscope_cli.options import (
+    ByPosition,
     Method,
     Metric,
     Model,
+    Nodes,
     Resume,
-    estimates,
+    edits,
     loading,
     long_runs,
     optional,
@@ -72,52 +74,59 @@ def _run(verb: Callable[..., "hs.Result"], model: Any, options: dict[str, Any], 
 
 
 @app.command(epilog="Example: headscope ablate gpt2 --layer 5")
-@sharing(estimates, selection, data, loading, long_runs, output)
+@sharing(edits, selection, data, loading, long_runs, output)
 def ablate(
     model: Model,
     method: Method = "mean",
-    metric: Metric = None,
-    together: Annotated[
-        bool, Option("--together", help="Remove the chosen heads at once, beside random sets.")
-    ] = False,
-    controls: Annotated[int, Option(metavar="N", help="Random sets for --together.")] = 10,
     reference: Annotated[
         str | None, optional("FILE", "Where means and resamples come from. Default: the examples.")
     ] = None,
     **options: Any,
 ) -> None:
-    """Rank heads by what the model loses without them.
+    """Rank heads, or other nodes, by what the model loses without them.
 
     With no data option, it runs on a bundled sample text.
     """
-    own = {"method": method, "metric": metric, "together": together, "controls": controls}
-    _run(hs.ablate, model, options, reference=reference, **own)
+    _run(hs.ablate, model, options, method=method, reference=reference)
 
 
 @app.command(epilog="Example: headscope patch gpt2 --task ioi --to logits")
-@sharing(estimates, selection, data, loading, long_runs, output)
+@sharing(edits, selection, data, loading, long_runs, output)
 def patch(
     model: Model,
-    site: Annotated[str, Option(metavar="NAME", help="out, q, k, v or pattern.")] = "out",
+    site: Annotated[
+        str, Option(metavar="NAME", help="out, q, k, v or pattern; or several, as in q,k,v.")
+    ] = "out",
     restore: Annotated[
         bool, Option("--restore", help="Run the corrupt prompt with the clean activation.")
     ] = False,
-    by_position: Annotated[
-        bool, Option("--by-position", help="Patch one position at a time.")
-    ] = False,
     to: Annotated[
-        str | None, optional("logits|9.9:q,9.6:q", "Patch only the path to the logits or to these.")
+        str | None, optional("logits|9.9:q,mlp10", "Patch only the path to the logits or to these.")
     ] = None,
+    **options: Any,
+) -> None:
+    """Find the heads, or other nodes, that tell two prompts apart.
+
+    Each prompt is run with one node's activation from its corrupt prompt. With no data option,
+    it runs on --task ioi.
+    """
+    _run(hs.patch, model, options, site=site, restore=restore, to=to)
+
+
+@app.command(epilog='Example: headscope lens gpt2 --prompt "Monday Tuesday Wednesday"')
+@sharing(selection, data, loading, output)
+def lens(
+    model: Model,
+    nodes: Nodes = None,
+    by_position: ByPosition = False,
     metric: Metric = None,
     **options: Any,
 ) -> None:
-    """Find the heads that tell two prompts apart.
+    """Show what the model would predict from each layer, or from one node's write.
 
-    Each prompt is run with one head's activation from its corrupt prompt. With no data option,
-    it runs on --task ioi.
+    With no data option, it runs on --task ioi.
     """
-    own = {"site": site, "restore": restore, "by_position": by_position, "to": to}
-    _run(hs.patch, model, options, metric=metric, **own)
+    _run(hs.lens, model, options, nodes=nodes, by_position=by_position, metric=metric)
 
 
 @app.command(epilog="Example: headscope attribute gpt2 --task ioi")
@@ -195,7 +204,9 @@ def prune(
     repair: Annotated[
         str | None, optional("NAME", "none, mean or refit. Default: refit; mean for a task.")
     ] = None,
-    metric: Annotated[str | None, optional("NAME", "loss, logit-diff or prob-diff.")] = None,
+    metric: Annotated[
+        str | None, optional("NAME", "loss, logit-diff, prob-diff or accuracy.")
+    ] = None,
     eval_text: Annotated[
         str | None, optional("FILE", "Held-out data. Default: a part of the data, set aside.")
     ] = None,

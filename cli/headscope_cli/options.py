@@ -18,18 +18,35 @@ Metric = Annotated[
     str | None,
     optional(
         "NAME",
-        "loss, kl, logit-diff or prob-diff. Default: logit-diff where examples have an answer "
-        "and a wrong one (prob-diff for lists of them), else loss.",
+        "loss, kl, logit-diff, prob-diff or accuracy. Default: logit-diff where examples have an "
+        "answer and a wrong one (prob-diff for lists of them), else loss.",
     ),
 ]
 
 
 Method = Annotated[
-    str, Option(metavar="NAME", help="What replaces a head: mean, zero or resample.")
+    str, Option(metavar="NAME", help="What replaces a node: mean, zero or resample.")
 ]
 
 
-def estimates(
+Nodes = Annotated[
+    list[str] | None,
+    optional(
+        "mlp5,9.9@END", "Heads, mlp5, attn5, resid5 or embed; or heads, mlp, attn or resid for all."
+    ),
+]
+ByPosition = Annotated[bool, Option("--by-position", help="Give a row for each position.")]
+
+
+def edits(
+    nodes: Nodes = None,
+    position: Annotated[str | None, optional("END|3|-1", "Edit at this position alone.")] = None,
+    by_position: ByPosition = False,
+    together: Annotated[
+        bool, Option("--together", help="Edit the chosen nodes at once, beside random sets.")
+    ] = False,
+    controls: Annotated[int, Option(metavar="N", help="Random sets for --together.")] = 10,
+    metric: Metric = None,
     estimate: Annotated[
         bool, Option("--estimate", help="Estimate every effect from a few backward passes.")
     ] = False,
@@ -109,7 +126,7 @@ def sharing(*groups: Callable[..., None]) -> Callable[[Callable[..., None]], Cal
         @functools.wraps(command)
         def with_options(**options: Any) -> None:
             # Repeating one of these adds to it; keeping only the last would drop heads silently.
-            for name in {"layer", "heads"} & options.keys():
+            for name in {"layer", "heads", "nodes"} & options.keys():
                 options[name] = ",".join(options[name]) if options[name] else None
             command(**options)
 

@@ -6,7 +6,7 @@ and the stream is a sum of what each component wrote. A norm after attention is 
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 import pandas as pd
@@ -14,8 +14,10 @@ import torch
 from einops import einsum
 from torch import Tensor
 
+from headscope.commands.request import ModelLike, Options, Request
 from headscope.data.examples import Example, Examples
-from headscope.engine.batching import Budget, in_shards
+from headscope.data.sources import Data
+from headscope.engine.batching import in_shards
 from headscope.engine.intervals import Floats, mean_interval
 from headscope.engine.layout import Layout, fed_length
 from headscope.engine.metrics import Metric, choose_metric
@@ -23,11 +25,10 @@ from headscope.engine.progress import progress_bar
 from headscope.engine.readout import Readout
 from headscope.errors import require_choice
 from headscope.front.model import Model
-from headscope.front.run import not_finite
 from headscope.model.devices import fetch, send
 from headscope.model.layers import soft_cap
-from headscope.model.network import Hook, Point
-from headscope.model.nodes import Head
+from headscope.model.network import Hook
+from headscope.model.nodes import Head, Node, Place
 from headscope.model.rows import Rows
 from headscope.results.attribution import Attribution
 from headscope.results.rows import per_example_rows
@@ -35,20 +36,38 @@ from headscope.results.rows import per_example_rows
 _METRICS = {"logit": "loss", "logit-diff": "logit-diff"}  # and whose positions each one reads
 
 
-def choose_target(metric: str | None, examples: Examples) -> str:
+def attribute(
+    model: ModelLike,
+    data: Data | None = None,
+    *,
+    metric: str | None = None,
+    **options: Unpack[Options],
+) -> Attribution:
+    """Split a logit, or a logit difference, into what each component wrote toward it.
+
+    Args:
+        data: by default the `ioi` task. Without answers, each next token is the answer.
+        metric: `logit`, or `logit-diff`, the default where examples have wrong answers.
+    """
+    request = Request("attribute", model, data, options)
+    heads, examples = request.heads, request.examples("ioi")
     if metric is None:
         metric = "logit-diff" if all(example.wrong for example in examples) else "logit"
     require_choice("metric", metric, _METRICS)
-    choose_metric(_METRICS[metric], examples.items)
-    return metric
-
-
-def caveats(examples: Examples) -> list[str]:
+    scoring = choose_metric(_METRICS[metric], examples.items)
+    run = request.record(examples, metric=metric)
     if any(len(example.answers) > 1 or len(example.wrong) > 1 for example in examples):
-        return [
+        run["data"]["notes"].append(
             "each list of answers is averaged here; ablate and patch take P(any answer) instead"
-        ]
-    return []
+        )
+    sums, weights = _sums(request, examples, scoring)
+    total = float(sums.pop("total").sum() / weights.sum())
+    for name in {"normalizer", "offset"} & sums.keys():
+        if not sums[name].any():
+            del sums[name]
+    if others := [name for name in sums if isinstance(name, Head) and name not in heads]:
+        sums["other heads"] = np.sum([sums.pop(name) for name in others], axis=0)
+    return request.deliver(Attribution(run, total, *_tables(sums, weights)))
 
 
 class _Shares:
@@ -57,7 +76,7 @@ class _Shares:
     def __init__(self, model: Model, readout: Readout, examples: Sequence[Example], metric: Metric):
         self._network, self._readout = model.network, readout
         self.layout = layout = Layout(examples, metric, model.device)
-        self._compares = metric.compares_answers
+        self._compares = metric.reads_wrong
         share = layout.right / layout.right.sum(1, keepdims=True)
         share -= layout.wrong / layout.wrong.sum(1, keepdims=True).clip(1)
         coefficients = (share[..., None] * layout.used)[layout.used].astype(np.float32)
@@ -76,14 +95,27 @@ class _Shares:
 
     def _on_heads(self, layer: int, outputs: Tensor, rows: Rows) -> Tensor:
         block, scored = self._network.blocks[layer], self.layout.rows.take(outputs, rows)[0].float()
-        divisor = block.divisor(scored)[:, None]
-        back = einsum(self._reader / divisor, block.writers, "r m, head d m -> r head d")
+        scale = (
+            self._network.view_keeps((layer, "attn"), self.layout.rows) / block.divisor(scored)
+        )[:, None]
+        back = einsum(self._reader * scale, block.writers, "r m, head d m -> r head d")
         shares = (scored * back).sum(-1).T
         for number, share in zip(block.attention.head_numbers, shares, strict=True):
             self._written[Head(layer, number)] = share
         gain = 1 if block.after_attention is None else block.after_attention.gain
-        self._biases += block.attention.out.bias * gain / divisor
+        self._biases += block.attention.out.bias * gain * scale
         return outputs
+
+    def _on_view(self, place: Place, x: Tensor, rows: Rows) -> Tensor:
+        """What a view puts in the place of a sum is a component, and hides what it replaces."""
+        scored, (layer, site) = self.layout.rows, place
+        if site == "resid":
+            keep = self._network.view_keeps(place, scored)
+            self._written = {name: written * keep for name, written in self._written.items()}
+            self._biases = (self._biases.T * keep).T
+        nothing = torch.zeros_like(self._reader)[None]
+        self._note(f"view at {Node(site, layer)}", self._network.viewed(place, nothing, scored)[0])
+        return x
 
     def _on_mlp(self, layer: int, output: Tensor, rows: Rows) -> Tensor:
         self._note(f"mlp {layer}", self.layout.rows.take(output, rows)[0])
@@ -92,16 +124,18 @@ class _Shares:
     def _note(self, name: str, write: Tensor) -> None:
         self._written[name] = (write.float() * self._reader).sum(-1)
 
-    def sums(self) -> dict[str, Tensor]:
+    def sums(self) -> dict[str, Floats]:
         """Per component, and for the model's own `total`: a sum per example."""
         network, scored = self._network, self.layout.rows
         self._note("embedding", network.token_vectors(scored.tokens))
         if network.position_embedding is not None:
             self._note("positions", network.position_embedding[scored.positions])
-        hooks: dict[Point, Hook] = {}
+        hooks: dict[Place, Hook] = {}
         for layer in range(len(network.blocks)):
             hooks[layer, "out"] = partial(self._on_heads, layer)
             hooks[layer, "mlp"] = partial(self._on_mlp, layer)
+        for place in (node.place for edit in network.edits for node in edit.nodes):
+            hooks.setdefault(place, partial(self._on_view, place))
         residual = network.forward(self.layout.batch.rows(), hooks, outputs=scored)[0]
         self._note("biases", self._biases)
 
@@ -122,46 +156,26 @@ class _Shares:
             rest = rest + shares["soft cap"]
         shares["total"] = (hidden * self._direction).sum(-1) + rest
         per_example = scored.as_queries(torch.stack(list(shares.values()))).sum(-1)
-        return dict(zip(shares, per_example, strict=True))
+        return dict(zip(shares, fetch(per_example), strict=True))
 
 
 @torch.no_grad()
-def attribute(
-    model: Model,
-    examples: Examples,
-    heads: Sequence[Head],
-    target: str,
-    budget: Budget,
-    progress: bool | None,
-    run: dict[str, Any],
-) -> Attribution:
-    metric = Metric(_METRICS[target])
-    readout = Readout(model.network.unembedding, model.network.logit_cap)
-    lengths = [fed_length(example, metric) for example in examples]
-
-    def work(shard: list[int]) -> tuple[dict[str, Tensor], Floats]:
-        shares = _Shares(model, readout, [examples.items[index] for index in shard], metric)
-        return shares.sums(), shares.layout.weights
-
-    on_device: dict[str, Tensor] = {}
-    weights = np.zeros(len(examples))
-    with progress_bar("Attributing", progress) as report:
-        for shard, (parts, weights[shard]) in in_shards(lengths, budget, work):
-            index = send(np.array(shard), model.device)
-            on_device = on_device or {n: part.new_zeros(len(examples)) for n, part in parts.items()}
-            for name, part in parts.items():
-                on_device[name].index_copy_(0, index, part)
-            report(np.count_nonzero(weights) / len(examples))
-    sums = dict(zip(on_device, fetch(torch.stack(list(on_device.values()))), strict=True))
+def _sums(request: Request, examples: Examples, metric: Metric) -> tuple[dict[str, Floats], Floats]:
+    """Per component and example; and the examples' weights."""
+    network, weights = request.model.network, np.zeros(len(examples))
+    readout = Readout(network.unembedding, network.logit_cap)
+    sums: dict[str, Floats] = {}
+    with progress_bar("Attributing", request.progress) as bar:
+        for shard, attempt in in_shards([fed_length(e, metric) for e in examples], request.budget):
+            with attempt:
+                shares = _Shares(request.model, readout, [examples.items[i] for i in shard], metric)
+                for name, part in shares.sums().items():
+                    sums.setdefault(name, np.zeros(len(examples)))[shard] = part
+                weights[shard] = shares.layout.weights
+            bar(np.count_nonzero(weights) / len(examples))
     if not np.isfinite(sums["total"]).all():
-        raise not_finite(model.network)
-    total = float(sums.pop("total").sum() / weights.sum())
-    for name in {"normalizer", "offset"} & sums.keys():
-        if not sums[name].any():
-            del sums[name]
-    if others := [name for name in sums if isinstance(name, Head) and name not in heads]:
-        sums["other heads"] = np.sum([sums.pop(name) for name in others], axis=0)
-    return Attribution(run, total, *_tables(sums, weights))
+        raise network.not_finite()
+    return sums, weights
 
 
 def _tables(

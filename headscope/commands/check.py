@@ -2,25 +2,27 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Unpack
 
 import pandas as pd
 import torch
 from torch import Tensor
 
-from headscope.commands.effects import Runner
+from headscope.commands.request import ModelLike, Options, Request
 from headscope.data.examples import Example, Examples, Tokens
+from headscope.data.sources import Data
+from headscope.data.text import SAMPLE
 from headscope.engine.batching import Budget
-from headscope.engine.experiment import Experiment, Variant
-from headscope.engine.loop import Executor
-from headscope.engine.metrics import choose_metric
+from headscope.engine.experiment import Experiment
+from headscope.engine.loop import Loop
+from headscope.engine.metrics import METRICS
 from headscope.engine.progress import progress_bar
-from headscope.engine.replacements import Zero
+from headscope.engine.sweep import sweep
 from headscope.errors import HeadscopeError
 from headscope.front.model import Model
-from headscope.model.nodes import Head
+from headscope.model.edits import Edit
+from headscope.model.nodes import Head, Node
 from headscope.results.parity import Parity
-from headscope.results.rows import head_columns
 from headscope.weights.export import stock_config, zero_filled
 from headscope.weights.families import FAMILIES
 from headscope.weights.families.parts import pruning_record
@@ -30,7 +32,22 @@ _EFFECT_TOKENS = 128
 
 
 @torch.no_grad()
-def compare(
+def check(model: ModelLike, data: Data | None = None, **options: Unpack[Options]) -> Parity:
+    """Compare log-probabilities, patterns and ablation effects with transformers, here.
+
+    By default the data is one window of the bundled sample, of 1,024 tokens or the model's
+    maximum. `.passed` says whether every error is within its tolerance.
+    """
+    request = Request("check", model, data, options)
+    if not request.has_data:
+        request.options.setdefault("context", min(1024, request.model.max_length))
+        request.tokens = request.options.get("tokens", request.options["context"])
+    examples = request.examples(SAMPLE)
+    run = request.record(examples)
+    return request.deliver(_compare(request.model, examples, request.heads, request.progress, run))
+
+
+def _compare(
     model: Model,
     examples: Examples,
     heads: Sequence[Head],
@@ -42,9 +59,9 @@ def compare(
         raise HeadscopeError("transformers cannot run a view; check the model that it came from")
     reference = _reference(model)
     errors: dict[str, list[float]] = {name: [] for name in TOLERANCES}
-    with progress_bar("Checking", progress) as report:
+    with progress_bar("Checking", progress) as bar:
         for done, tokens in enumerate(examples.prompts):
-            report(done / (len(examples) + 1))
+            bar(done / (len(examples) + 1))
             theirs = _with_patterns(reference, model, tokens)
             ours = model.run(tokens, heads)
             for a, b in zip(ours.logits.split(64), theirs.logits[0].split(64), strict=True):
@@ -131,11 +148,11 @@ def _effect_errors(
     model: Model, reference: Any, tokens: Tokens, heads: Sequence[Head]
 ) -> list[float]:
     """Zero ablation by the engine, against a hook on the reference's output projection."""
-    examples = [Example(tokens)]
-    variants = [Variant((head,)) for head in heads]
-    experiment = Experiment(examples, variants, Zero(), choose_metric("loss", examples))
-    runner = Runner(Executor.here(model.network, Budget.of(model.network)))
-    ours = runner.effects(experiment, head_columns(heads), {}).df["effect"]
+    experiment = Experiment(
+        [Example(tokens)], METRICS["loss"], [Edit((Node.of(h),)) for h in heads]
+    )
+    sums = sweep(Loop.here(model.network, Budget.of(model.network)), experiment)
+    ours = ((sums.values - sums.baseline) / sums.weights)[:, 0]
 
     def loss() -> float:
         logits, ids = _run(reference, tokens, "sdpa").logits, torch.tensor(tokens, device="cpu")

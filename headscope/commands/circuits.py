@@ -2,23 +2,77 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, Unpack
 
 import pandas as pd
 import torch
 
+from headscope.commands import composition
+from headscope.commands.request import ModelLike, ModelOptions, Request
+from headscope.errors import HeadscopeError, require_choice, require_count, warn
 from headscope.front.model import Model
-from headscope.model.nodes import Head
-from headscope.model.vocabulary import TokenLike
-from headscope.results.circuits import Circuits
+from headscope.model.nodes import Head, HeadsLike
+from headscope.model.vocabulary import EMBEDDINGS, TokenLike
+from headscope.results.circuits import Circuits, Composition
 from headscope.results.rows import head_columns
 
 _TOKENS_LISTED = 10
 _WRITES_AT_ONCE = 256
 
 
+def circuits(
+    model: ModelLike,
+    *,
+    into: HeadsLike | None = None,
+    raw: bool = False,
+    token: TokenLike | None = None,
+    directions: int = 0,
+    embedding: str = "extended",
+    distance: int = 0,
+    **options: Unpack[ModelOptions],
+) -> Circuits | Composition:
+    """Describe heads' QK and OV circuits, from the weights alone.
+
+    Args:
+        into: rank the earlier heads that feed an input: `"5.5:k"`, `"5.5"` for q, k and v, or
+            `"all"` for every pair. `layer` and `heads` then choose the earlier heads.
+        raw: leave the norms out.
+        token: list what this token looks for, promotes and suppresses in each head.
+        directions: list the tokens at this many top singular directions.
+        embedding: for those lists: `extended` by the first MLP, or `plain`.
+        distance: with rotary positions, how far the key lies before the query in QK circuits.
+    """
+    require_choice("embedding", embedding, EMBEDDINGS)
+    directions = require_count("--directions", directions, least=0)
+    distance = require_count("--distance", distance, least=0)
+    if into is not None and (token is not None or directions):
+        raise HeadscopeError("--into ranks pairs of heads; use --token and --directions without it")
+    request = Request("circuits", model, None, options, ModelOptions)
+    loaded, heads = request.model, request.heads
+    if token is not None and not isinstance(token, str):
+        token = loaded.vocabulary.id_of(token)
+    settings: dict[str, Any] = {
+        "raw": bool(raw),
+        "token": token,
+        "directions": directions,
+        "embedding": embedding,
+        "distance": distance,
+    }
+    if distance and not loaded.is_rotary:
+        warn("--distance has no effect here; it goes with models that have rotary positions")
+    if into is None:
+        run = request.record(None, into=None, **settings)
+        return request.deliver(_summarize(loaded, heads, **settings, run=run))
+    receivers = composition.choose_receivers(loaded, into)
+    run = request.record(
+        None, into=into if isinstance(into, str) else ",".join(map(str, receivers)), **settings
+    )
+    rows = composition.composition(loaded, heads, receivers, raw, distance)
+    return request.deliver(Composition(run, None, rows, {}))
+
+
 @torch.no_grad()
-def summarize(
+def _summarize(
     model: Model,
     heads: Sequence[Head],
     *,
@@ -35,11 +89,11 @@ def summarize(
         qk, ov = head.qk(distance), head.ov
         if token is not None:
             for view in (qk.looks_for, ov.promotes, ov.suppresses):
-                found = view(token, _TOKENS_LISTED, embedding=embedding)
-                tokens.append(_labelled(found, **place, view=view.__name__))
+                listed = view(token, _TOKENS_LISTED, embedding=embedding)
+                tokens.append(_labelled(listed, **place, view=view.__name__))
         for label, circuit in (("qk", qk), ("ov", ov)) if directions else ():
-            found = circuit.singular_tokens(directions, _TOKENS_LISTED, embedding=embedding)
-            singular.append(_labelled(found, **place, circuit=label))
+            listed = circuit.singular_tokens(directions, _TOKENS_LISTED, embedding=embedding)
+            singular.append(_labelled(listed, **place, circuit=label))
         rows.append(
             {
                 "copying": ov.copying(embedding="extended"),
@@ -51,7 +105,9 @@ def summarize(
             }
         )
     parts = {"tokens": tokens, "directions": singular}
-    tables = {name: pd.concat(found, ignore_index=True) for name, found in parts.items() if found}
+    tables = {
+        name: pd.concat(listed, ignore_index=True) for name, listed in parts.items() if listed
+    }
     return Circuits(run, None, _labelled(pd.DataFrame(rows), **head_columns(heads)), tables)
 
 
@@ -65,20 +121,20 @@ def moved_tokens(
 ) -> dict[Head, list[tuple[int, list[int], list[int]]]]:
     """`ov.promotes` and `ov.suppresses` for many heads and source tokens at once, as ids."""
     pairs = [(head, token) for head, tokens in sources.items() for token in tokens]
-    found: dict[Head, list[tuple[int, list[int], list[int]]]] = {head: [] for head in sources}
+    listed: dict[Head, list[tuple[int, list[int], list[int]]]] = {head: [] for head in sources}
     vocabulary, circuit = model.vocabulary, lru_cache(1)(lambda head: model.head(head).ov)
     read = cache(lambda token, kind: vocabulary.source(token, kind, raw=False))
     for start in range(0, len(pairs), _WRITES_AT_ONCE):
-        own = pairs[start : start + _WRITES_AT_ONCE]
-        inputs = (read(token, vocabulary.embedding_for(h.layer, "extended")) for h, token in own)
+        some = pairs[start : start + _WRITES_AT_ONCE]
+        inputs = (read(token, vocabulary.embedding_for(h.layer, "extended")) for h, token in some)
         writes = [
-            x @ circuit(h).left @ circuit(h).right for x, (h, _) in zip(inputs, own, strict=True)
+            x @ circuit(h).left @ circuit(h).right for x, (h, _) in zip(inputs, some, strict=True)
         ]
         logits = vocabulary.written_by(torch.stack(writes, 1), raw=False).T
         ends = (
             logits.topk(min(count, logits.shape[1]), largest=up).indices.tolist()
             for up in (True, False)
         )
-        for (head, token), promoted, suppressed in zip(own, *ends, strict=True):
-            found[head].append((token, promoted, suppressed))
-    return found
+        for (head, token), promoted, suppressed in zip(some, *ends, strict=True):
+            listed[head].append((token, promoted, suppressed))
+    return listed

@@ -4,24 +4,27 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from headscope.engine.estimates import estimated
-from headscope.engine.experiment import Experiment, slot_of
+from headscope.engine.experiment import Experiment
 from headscope.engine.intervals import mean_interval
-from headscope.engine.loop import Executor, assemble
+from headscope.engine.loop import Loop, digest
 from headscope.engine.progress import progress_bar
-from headscope.engine.sweep import Method, Sums, exactly
-from headscope.errors import HeadscopeError
-from headscope.jobs import forecast as costs
-from headscope.jobs.store import Store, digest
-from headscope.model.rows import Bools
+from headscope.engine.replacements import ZERO, Mean
+from headscope.engine.shard import Method, exactly
+from headscope.engine.sweep import Sums, lengths_of, sweep
+from headscope.errors import HeadscopeError, require_count
+from headscope.model.rows import Bools, slot_of
 from headscope.results.effects import Effects
 from headscope.results.forecast import Forecast
-from headscope.results.rows import per_example_rows
+from headscope.results.rows import label_rows, per_example_rows, set_column
+
+if TYPE_CHECKING:
+    from headscope.jobs.store import Store
 
 
 class _Form(NamedTuple):
@@ -34,89 +37,122 @@ class _Form(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Runner:
-    """How experiments are run."""
+class Sweeper:
+    """How a command runs its experiment."""
 
-    executor: Executor
     progress: bool | None = False
     seed: int = 0
     estimate: bool = False
     verify: int = 0
+    is_plain: bool = True  # no folder and no cluster has a plan for the shards
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "verify", require_count("--verify", self.verify, least=0))
+        object.__setattr__(self, "estimate", bool(self.estimate or self.verify))
+
+    def record(self) -> dict[str, Any]:
+        return {"estimate": self.estimate, "verify": self.verify}
+
+    def check(self, experiment: Experiment) -> None:
+        if self.estimate and not experiment.metric.is_smooth:
+            raise HeadscopeError(
+                f"{experiment.metric.name} has no gradient to estimate from; drop --estimate and "
+                "--verify, or choose another --metric"
+            )
 
     @property
     def _method(self) -> Method:
         return partial(estimated, seed=self.seed) if self.estimate else exactly
 
-    def forecast(self, experiment: Experiment, run: dict[str, Any]) -> Forecast:
+    def forecast(self, loop: Loop, experiment: Experiment, run: dict[str, Any]) -> Forecast:
+        from headscope.jobs.forecast import forecast
+
+        takes_means = isinstance(experiment.replacement, Mean)
+        trial = replace(experiment, replacement=ZERO) if takes_means else experiment
         verified = min(self.verify, len(experiment.variants))
-        row = costs.forecast(self.executor, experiment, self._method, verified)
+        row = forecast(loop, trial, self._method, verified, takes_means)
         return Forecast({**run, "dry_run": True}, None, pd.DataFrame([row]), {})
 
     def effects(
-        self, experiment: Experiment, labels: Mapping[str, Sequence[Any]], run: dict[str, Any]
+        self,
+        loop: Loop,
+        experiment: Experiment,
+        labels: Mapping[str, Sequence[Any]],
+        run: dict[str, Any],
     ) -> Effects:
         """One row per variant, named by `labels`."""
-        is_kl, present = experiment.metric.name == "kl", _present(experiment)
-        form = _Form(labels, is_kl, experiment.with_kl, experiment.replacement.has_gap)
+        replacement, present = experiment.replacement, _present(experiment)
+        form = _Form(labels, experiment.metric.is_kl, experiment.with_kl, replacement.has_gap)
         as_bytes = np.frombuffer(json.dumps(form._asdict()).encode(), np.uint8)
-        self.executor.store.put("form", {"json": as_bytes, "present": present})
+        loop.sink.put("form", {"json": as_bytes, "present": present})
+        first_loop, first = self._first_stage(loop, experiment)
+        with progress_bar("Estimating" if self.estimate else "Sweeping", self.progress) as bar:
+            sums = sweep(first_loop, first, self._method, "sweep", bar)
+        result = _result(form, present, sums, run)
         if not self.estimate:
-            return _result(form, present, self._sums("sweep", experiment, "Sweeping"), run)
-        in_one_go = experiment.replacement.mean_of_examples and not self.executor.in_units
-        gated = replace(experiment, means_from_shard=in_one_go)
-        sums = self._sums("sweep", gated, "Estimating", self._method)
-        guesses = _result(form, present, sums, run).df["effect"].to_numpy()
+            return result
+        guesses = result.df["effect"].to_numpy()
         top = np.sort(np.argsort(-np.abs(guesses), kind="stable")[: self.verify])
         if len(top):
-            chosen = replace(experiment, variants=[experiment.variants[index] for index in top])
-            # Named after its variants, since an estimate that is redone may rank them otherwise.
-            exact = self._sums(f"verify{digest(top.tolist())[:8]}", chosen, "Verifying")
+            chosen = replace(self._prepared(loop, first), variants=[first.variants[i] for i in top])
+            with progress_bar("Verifying", self.progress) as bar:
+                # Named after its variants, since a redone estimate may rank them otherwise.
+                exact = sweep(loop, chosen, exactly, f"verify{digest(top.tolist())[:8]}", bar)
             sums.values[top] = exact.values - exact.baseline + sums.baseline
             sums.kl[top] = exact.kl
-        result = _result(form, present, sums, run)
+            result = _result(form, present, sums, run)
         result.df = result.df.assign(exact=np.isin(result.df.index, top), estimate=guesses)
         result.per_example["exact"] = result.df["exact"].repeat(len(experiment.examples)).to_numpy()
         if len(top):
             result.tables["verification"] = _verification(result.df[result.df["exact"]])
         return result
 
-    def _sums(
-        self, stage: str, experiment: Experiment, label: str, method: Method = exactly
-    ) -> Sums:
-        if not experiment.means_from_shard:
-            experiment.replacement.prepare()
-        with progress_bar(label, self.progress) as report:
-            return self.executor.sweep(stage, experiment, report, method)
+    def _first_stage(self, loop: Loop, experiment: Experiment) -> tuple[Loop, Experiment]:
+        if not (self.estimate and self.is_plain):
+            return loop, self._prepared(loop, experiment)
+        # No variants are stacked, which leaves room for more tokens.
+        budget, mean = loop.worker.budget, experiment.replacement
+        roomy = Loop.here(loop.worker.network, replace(budget, tokens=2 * budget.tokens))
+        is_one_shard = len(roomy.plan.shards(lengths_of(experiment))) == 1
+        if isinstance(mean, Mean) and mean.reference is experiment.examples and is_one_shard:
+            return roomy, replace(experiment, replacement=replace(mean, in_pass=True))
+        return roomy, self._prepared(loop, experiment)
+
+    def _prepared(self, loop: Loop, experiment: Experiment) -> Experiment:
+        if not isinstance(mean := experiment.replacement, Mean):
+            return experiment
+        with progress_bar("Taking means", self.progress) as bar:
+            return replace(experiment, replacement=mean.prepared(loop, experiment.places, bar))
 
 
-def unfinished(store: Store) -> Effects:
+def unfinished(store: "Store") -> Effects:
     """What a store's units say so far. Each row covers the examples that it has been run on."""
     stored = store.get("form")
     if stored is None or not any(store.every("sweep-")):
         raise HeadscopeError(f"{store.folder} holds no finished work yet; run its command again")
-    sums, done = assemble(store.every("sweep-"), *stored["present"].shape)
-    run = {**store.manifest["run"], "partial": f"{int(100 * done.mean())}% of the sweep is done"}
-    form = _Form(**json.loads(stored["json"].tobytes()))
-    result = _result(form, stored["present"], sums, run, done)
-    result.df["examples"] = (stored["present"] * done).sum(1).astype(int)
+    sums = Sums.of(store.every("sweep-"), *stored["present"].shape)
+    share = int(100 * sums.done.mean())
+    run = {**store.manifest["run"], "partial": f"{share}% of the sweep is done"}
+    result = _result(_Form(**json.loads(stored["json"].tobytes())), stored["present"], sums, run)
     if run["options"]["estimate"]:
         result.df["exact"] = False
     return result
 
 
 def _present(experiment: Experiment) -> Bools:
-    """[variant, example]: false where an example is too short to have a variant's position."""
+    """[variant, example]: false where an example is too short for all of a variant's positions."""
+    wanted = [variant.start.positions for variant in experiment.variants]
     has = {
-        position: [position is None or slot_of(position, e) >= 0 for e in experiment.examples]
-        for position in {variant.position for variant in experiment.variants}
+        positions: [
+            any(p is None or slot_of(p, e) >= 0 for p in positions) for e in experiment.examples
+        ]
+        for positions in set(wanted)
     }
-    return np.array([has[variant.position] for variant in experiment.variants])
+    return np.array([has[positions] for positions in wanted])
 
 
-def _result(
-    form: _Form, present: Bools, sums: Sums, run: dict[str, Any], done: Bools | bool = True
-) -> Effects:
-    names, present = pd.DataFrame(form.labels), present & done
+def _result(form: _Form, present: Bools, sums: Sums, run: dict[str, Any]) -> Effects:
+    names, done, present = label_rows(form.labels), sums.done, present & sums.done
     sizes = np.where(sums.weights > 0, sums.weights, np.nan)  # 0 for examples not yet run
     changes, weights = (sums.values - sums.baseline) * present, sums.weights * present
     effect, low, high = mean_interval(changes, weights)
@@ -151,19 +187,26 @@ def _result(
                 "high": whole.high,
             }
         )
-    return Effects(
-        run, baseline, rows, {"per_example": per_example_rows(names, **columns), **tables}
-    )
+    if "partial" in run:
+        rows["examples"] = present.sum(1)
+    tables = {"per_example": per_example_rows(names, **columns), **tables}
+    if set_column(rows):  # one row for the user's set; the random ones get a table of their own
+        tables["per_example"] = tables["per_example"].iloc[: present.shape[1]].copy()
+        tables["controls"] = rows.iloc[1:].reset_index(drop=True)
+        effects = tables["controls"]["effect"]
+        strongest = max(effects.dropna(), key=abs, default=np.nan)
+        rows = rows.iloc[:1].assign(control_mean=effects.mean(), control_strongest=strongest)
+    return Effects(run, baseline, rows, tables)
 
 
 def _verification(rows: pd.DataFrame) -> pd.DataFrame:
     """How well the estimates did where the exact effect is known."""
     errors, pair = (rows["estimate"] - rows["effect"]).abs(), rows[["estimate", "effect"]]
-    found = {
+    summary = {
         "verified": len(rows),
         "rank_correlation": pair.corr("spearman").to_numpy()[0, 1] if len(rows) > 2 else np.nan,
         "same_sign": int((np.sign(rows["estimate"]) == np.sign(rows["effect"])).sum()),
         "median_error": errors.median(),
         "max_error": errors.max(),
     }
-    return pd.DataFrame([found])
+    return pd.DataFrame([summary])

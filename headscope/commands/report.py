@@ -10,27 +10,30 @@ import torch
 
 from headscope.commands import circuits as weights
 from headscope.commands import composition
-from headscope.commands.ablation import Ablation
 from headscope.commands.detect import role_cache, targets
 from headscope.commands.detect import scores as detection
-from headscope.commands.effects import Runner
+from headscope.commands.effects import Sweeper
+from headscope.commands.read import ResultLike, as_result
 from headscope.commands.request import ModelLike, Options, Request
-from headscope.commands.saved import ResultLike, as_result
+from headscope.commands.variants import one_at_a_time
 from headscope.data.examples import Examples, Tokens
 from headscope.data.sources import Data, TextFile
 from headscope.data.text import SAMPLE, text_windows
 from headscope.data.tokenizer import printable
-from headscope.engine.loop import Executor
+from headscope.engine.experiment import Experiment
+from headscope.engine.loop import Loop
 from headscope.engine.metrics import choose_metric
 from headscope.engine.progress import progress_bar
+from headscope.engine.replacements import Mean
 from headscope.errors import require_count
 from headscope.front.model import Model
-from headscope.model.nodes import Head
+from headscope.model.nodes import HEAD_SITES, Head, Node
 from headscope.page import measures, passages, patterns
 from headscope.page.document import PAGE_SUFFIXES, Report
-from headscope.results.base import Result, head_names
+from headscope.results.base import Result
 from headscope.results.detection import Detection
 from headscope.results.effects import Effects
+from headscope.results.rows import row_names
 
 # The name is cut into several tokens, which only a look at its first use can complete.
 PROMPT = "Mr Quillibrand fed the otter. Later that day, the otter followed Mr Quillibrand home."
@@ -77,14 +80,14 @@ def report(
     run = request.record(shown, exact=bool(exact), title=title and str(title), results=list(added))
 
     with progress_bar("Reading patterns", request.progress) as progress:
-        packed = patterns.collect(loaded.network, shown.prompts, heads, progress)
-    found, effects = _scores(request), _effects(request, text or given, exact, run)
+        packed = patterns.collect(loaded.network, shown.items, heads, progress)
+    scores, effects = _scores(request), _effects(request, text or given, exact, run)
     run |= {
-        "scores": found.run,
+        "scores": scores.run,
         "effects": effects.run,
         "passages": text.record() if text else None,
     }
-    best = passages.strongest_passages(loaded, text.prompts, heads, request.budget) if text else {}
+    best = passages.strongest_passages(loaded, text.items, heads, request.budget) if text else {}
     moved, feeders = _moved(loaded, shown.prompts, packed), _feeders(loaded, heads)
     page = {
         "heads": [
@@ -96,18 +99,18 @@ def report(
                 "feeders": feeders.get(head, {}),
                 "passages": best.get(head, []),
             }
-            for head, roles in zip(heads, found.df["roles"], strict=True)
+            for head, roles in zip(heads, scores.df["roles"], strict=True)
         ],
         "prompts": [_shown(loaded, tokens) for tokens in shown.prompts],
         "measures": [
-            *measures.scores(found),
+            *measures.scores(scores),
             *measures.effects(effects),
-            *(own for label, result in added.items() for own in measures.added(result, label)),
+            *(x for label, result in added.items() for x in measures.added(result, label)),
         ],
         "effectsNote": _effects_note(effects),
         "composition": {"chance": loaded.d_model**-0.5, "rotary": loaded.is_rotary},
     }
-    rows = found.df.join(effects.df[["effect", "low", "high", "kl"]]).assign(exact=bool(exact))
+    rows = scores.df.join(effects.df[["effect", "low", "high", "kl"]]).assign(exact=bool(exact))
     return request.deliver(Report(run, rows, packed, page, added))
 
 
@@ -161,10 +164,11 @@ def _effects(request: Request, examples: Examples, exact: bool, run: dict[str, A
         cut = {"context": context, "tokens": _SAMPLE_WINDOWS * context}
         examples = text_windows(SAMPLE, model.tokenizer, **cut, bos=bos)
     metric = choose_metric(None, examples.items)
-    executor = Executor.here(model.network, request.budget)
-    runner = Runner(executor, request.progress, request.seed, estimate=not exact)
+    edits, labels = one_at_a_time([*map(Node.of, request.heads)])
+    experiment = Experiment(examples.items, metric, edits, Mean(examples.items), with_kl=True)
+    sweeper = Sweeper(request.progress, request.seed, estimate=not exact)
     record = {"data": examples.record(), "options": {"metric": metric.name, "estimate": not exact}}
-    return Ablation(runner, examples, examples, "mean", metric).one_at_a_time(request.heads, record)
+    return sweeper.effects(Loop.here(model.network, request.budget), experiment, labels, record)
 
 
 def _effects_note(effects: Effects) -> str:
@@ -182,27 +186,30 @@ def _moved(model: Model, prompts: Sequence[Tokens], packed: patterns.Patterns) -
     labels = [label for prompt in prompts for label in model.tokenizer.labels(prompt)[1:]]
     label_of, sources = dict(zip(tokens.tolist(), labels, strict=True)), {}
     for head in packed.received[0]:
-        received = np.concatenate([own[head][1:] for own in packed.received])
+        received = np.concatenate([heads[head][1:] for heads in packed.received])
         sources[head] = list(dict.fromkeys(tokens[np.argsort(-received)].tolist()))[:_SOURCES]
     return {
         head: [
             [label_of[token], *([*map(model.tokenizer.label, ids)] for ids in ends)]
-            for token, *ends in own
+            for token, *ends in lists
         ]
-        for head, own in weights.moved_tokens(model, sources, _MOVED).items()
+        for head, lists in weights.moved_tokens(model, sources, _MOVED).items()
     }
 
 
 def _feeders(model: Model, heads: Sequence[Head]) -> dict[str, dict[str, Any]]:
     receivers = [
-        (head, site) for head in heads for site in "qkv" if head.layer > model.heads[0].layer
+        Node.of(head, site)
+        for head in heads
+        for site in HEAD_SITES[1:4]
+        if head.layer > model.heads[0].layer
     ]
     if not receivers:
         return {}
     rows = composition.composition(model, model.heads, receivers, raw=False).dropna()
     rows = rows.sort_values("score", ascending=False).groupby("into").head(_FEEDERS)
-    found: dict[str, dict[str, Any]] = {}
-    for sender, into, score in zip(head_names(rows), rows["into"], rows["score"], strict=True):
+    feeders: dict[str, dict[str, Any]] = {}
+    for sender, into, score in zip(row_names(rows), rows["into"], rows["score"], strict=True):
         head, site = into.split(":")
-        found.setdefault(head, {}).setdefault(site, []).append([sender, round(score, 4)])
-    return found
+        feeders.setdefault(head, {}).setdefault(site, []).append([sender, round(score, 4)])
+    return feeders

@@ -1,24 +1,25 @@
-"""The options of long runs: a folder to resume from, a Ray cluster, and a dry run."""
+"""Where a command's units go: to this process, or to a resume folder and a Ray cluster.
+
+`jobs` is imported only for an option that needs it, so a plain run never touches that code.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
-from headscope.commands.effects import Runner
 from headscope.commands.request import Options, R, Request
 from headscope.data.examples import Examples
 from headscope.data.writing import PathLike
-from headscope.engine.loop import Executor, Plan, Worker
-from headscope.engine.metrics import Metric
+from headscope.engine.loop import Loop, Plan, Sink
+from headscope.engine.metrics import Metric, UsersMetric
 from headscope.errors import require_count, warn
-from headscope.jobs import cluster
-from headscope.jobs.identity import identity_of, metric_signature
-from headscope.jobs.store import Store, check_resumable, open_store
 from headscope.results import files
 from headscope.results.base import Result
+
+_CPU_PASSES, _GPU_PASSES = 2, 8  # in a unit that is stored or sent
 
 
 class SweepOptions(Options, total=False):
@@ -28,62 +29,69 @@ class SweepOptions(Options, total=False):
     dry_run: bool
 
 
-class LongRun:
+class Job:
     """Checks its options at once, before the model is loaded."""
 
-    def __init__(self, request: Request, estimate: bool = False, verify: int = 0) -> None:
+    def __init__(self, request: Request) -> None:
         self._request, options = request, request.options
-        self.verify = require_count("--verify", verify, least=0)
-        self.estimate, self.is_dry = bool(estimate or verify), bool(options.get("dry_run"))
-        folder = check_resumable(options["resume"]) if "resume" in options else None
+        self.is_dry, self._sink = bool(options.get("dry_run")), Sink()
+        self._folder, self._workers = None, options.get("workers")
         address = "local" if options.get("ray") is True else options.get("ray") or None
-        self._folder, self._address = (None, None) if self.is_dry else (folder, address)
-        self._workers = (
-            require_count("--workers", options["workers"]) if "workers" in options else None
-        )
+        self._address = None if self.is_dry or not address else str(address)
+        if "resume" in options:
+            from headscope.jobs.store import check_resumable
+
+            folder = check_resumable(options["resume"])
+            self._folder = None if self.is_dry else folder
+        if self._workers is not None:
+            self._workers = require_count("--workers", self._workers)
         if self._workers and not address:
             warn("--workers has no effect here; it goes with --ray")
         if self._address:
-            cluster.check_address(str(self._address))
+            from headscope.jobs.cluster import check_address
+
+            check_address(self._address)
         if self.is_dry and (unused := {"resume", "out", "plot"} & options.keys()):
             warn(f"a dry run covers all the work and writes nothing; --{min(unused)} is left out")
-        self.store = Store()
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self._folder or self._address or self.is_dry)
 
     @contextmanager
-    def opened(self, run: dict[str, Any], signature: str | None = None) -> Iterator[Store]:
-        if self._folder is None:
-            yield self.store
-            return
-        identity = identity_of(self._request.model, run, signature)
-        with open_store(self._folder, identity, run) as self.store:
-            yield self.store
-
-    @contextmanager
-    def runner(self, run: dict[str, Any], metric: Metric, examples: Examples) -> Iterator[Runner]:
+    def loop(self, run: dict[str, Any], metric: Metric, examples: Examples) -> Iterator[Loop]:
         request, model = self._request, self._request.model
+        loop = Loop.here(model.network, request.budget)
+        if self.is_plain:
+            yield loop
+            return
+        from headscope.jobs import cluster, identity, store
+
         with ExitStack() as stack:
-            signature = metric_signature(metric, examples, model) if self._folder else None
-            store, ray = stack.enter_context(self.opened(run, signature)), None
-            plan = Plan.of(request.budget, model.device.type == "cpu")
+            folder, ray, budget, device = None, None, request.budget, model.device.type
+            if self._folder:
+                same = identity.identity_of(model, run, metric, examples)
+                self._sink = folder = stack.enter_context(store.open_store(self._folder, same, run))
             if self._address:
-                device = request.options.get("device")
-                settings = device and str(device), self._workers, request.budget.sequences
+                function = metric.function if isinstance(metric, UsersMetric) else None
+                wanted = request.options.get("device")
+                settings = wanted and str(wanted), self._workers, budget.sequences
                 ray = stack.enter_context(
-                    cluster.open_cluster(
-                        str(self._address), model.network, metric.function, *settings
-                    )
+                    cluster.open_cluster(self._address, model.network, function, *settings)
                 )
-                run["ray"], run["model"]["device"] = ray.record, ray.record["device"]
-                plan = Plan.of(ray.budget, ray.record["device"] == "cpu")
-            plan = Plan(**store.settled("plan", asdict(plan)))
-            executor = Executor(Worker(model.network, request.budget), plan, store, ray)
-            yield Runner(executor, request.progress, request.seed, self.estimate, self.verify)
+                budget, device = ray.budget, ray.record["device"]
+                run["ray"], run["model"]["device"] = ray.record, device
+            plan = Plan.of(budget, _CPU_PASSES if device == "cpu" else _GPU_PASSES)
+            # A pruning folder has no plan, and its units are sealed without one.
+            if folder and run["command"] != "prune":
+                plan = Plan(**folder.settled("plan", asdict(plan)))
+            yield replace(loop, plan=plan, sink=self._sink, runner=ray)
 
     def keep(self, result: Result) -> None:
         """For `read` of the folder."""
-        if self.store.folder is not None:
+        if self._folder:
             contents = files.encode(result.contents(), ".parquet")
-            self.store.put("result", {"parquet": np.frombuffer(contents, np.uint8)})
+            self._sink.put("result", {"parquet": np.frombuffer(contents, np.uint8)})
 
     def deliver(self, result: R) -> R:
         self.keep(self._request.deliver(result))

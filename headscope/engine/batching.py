@@ -1,16 +1,13 @@
 """How much goes into one pass, and what happens when that was too much."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 
 from headscope.errors import HeadscopeError, require_count
 from headscope.model.devices import free_memory, is_out_of_memory
 from headscope.model.network import Network
-
-T = TypeVar("T")
 
 _CPU_TOKENS = 2048  # products reach full speed by here; more would only use memory
 _MOST_TOKENS = 1 << 16
@@ -45,38 +42,39 @@ class Budget:
         return max(1, fit if self.sequences is None else min(fit, self.sequences // examples))
 
 
-def shards_of(lengths: Sequence[int], budget: Budget) -> Iterator[list[int]]:
-    return (shard for shard, _ in in_shards(lengths, budget, len))
+class _Attempt:
+    """Lets running out of memory end its block, and nothing more."""
+
+    failed = False
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        self.failed = isinstance(error, RuntimeError) and is_out_of_memory(error)
+        return self.failed
 
 
-def in_shards(
-    lengths: Sequence[int], budget: Budget, work: Callable[[list[int]], T]
-) -> Iterator[tuple[list[int], T]]:
-    """Run `work` on shards of example indices, like lengths together and the longest first.
+def in_shards(lengths: Sequence[int], budget: Budget) -> Iterator[tuple[list[int], _Attempt]]:
+    """Shards of example indices, like lengths together and the longest first.
 
-    Running out of memory halves the budget and redoes the shard, so `work` must be repeatable.
+    Do a shard's work under `with attempt:`, and store its outcome last. If memory runs out there,
+    the budget is halved and its examples come again.
     """
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     done = 0
     while done < len(order):
-        longest = lengths[order[done]]
+        longest, attempt = lengths[order[done]], _Attempt()
         shard = order[done : done + budget.examples(longest)]
-        try:
-            outcome = work(shard)
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            if budget.tokens <= longest:
-                raise HeadscopeError(
-                    f"out of memory on a single example of {longest:,} tokens; use a shorter "
-                    "--context, --dtype bfloat16 or another --device"
-                ) from None
-        else:
+        yield shard, attempt
+        if not attempt.failed:
             done += len(shard)
-            yield shard, outcome
-            continue
-        # Only here, past the handler, has the traceback let go of the failed pass's tensors.
-        budget.tokens //= 2
-        if budget.sequences is not None:
-            budget.sequences = max(1, budget.sequences // 2)
-        torch.cuda.empty_cache()
+        elif budget.tokens <= longest:
+            raise HeadscopeError(
+                f"out of memory on a single example of {longest:,} tokens; use a shorter "
+                "--context, --dtype bfloat16 or another --device"
+            )
+        else:
+            budget.tokens //= 2
+            budget.sequences = budget.sequences and max(1, budget.sequences // 2)
+            torch.cuda.empty_cache()

@@ -1,64 +1,51 @@
-"""An experiment as plain data: a list of variants × a set of examples."""
+"""An experiment as plain data: a list of edits × a set of examples."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Literal, NamedTuple
 
 from headscope.data.examples import Example
 from headscope.engine.metrics import Metric
-from headscope.engine.replacements import Replacement
-from headscope.model.network import Site
-from headscope.model.nodes import Head
-
-Position: TypeAlias = int | str | None  # counted from 0, named by a task, or None for all
-Receivers: TypeAlias = Sequence[tuple[Head, Site]]
+from headscope.engine.replacements import ZERO, Replacement
+from headscope.model.edits import Edit, Start
+from headscope.model.nodes import Node, Place
 
 
-@dataclass(frozen=True)
-class Variant:
-    """Heads that are edited at once."""
+class Route(NamedTuple):
+    """Where an edit may flow. Off the route, attention is frozen and MLPs are not."""
 
-    heads: tuple[Head, ...]
-    position: Position = None
+    to: Literal["everywhere", "logits", "receivers"] = "everywhere"
+    receivers: tuple[Node, ...] = ()
 
-    @property
-    def first_layer(self) -> int:
-        return min(head.layer for head in self.heads)
+    def __str__(self) -> str:
+        return ",".join(map(str, self.receivers)) or self.to
+
+
+EVERYWHERE = Route()
 
 
 @dataclass(frozen=True)
 class Experiment:
     examples: Sequence[Example]
-    variants: Sequence[Variant]
-    replacement: Replacement
     metric: Metric
-    site: Site = "out"
-    with_kl: bool = True
-    # For path patching: the heads' inputs that the edit may reach, or none for the logits.
-    path: Receivers | None = None
-    # For estimates: take means over the examples from the pass itself, if one shard holds them.
-    means_from_shard: bool = False
+    variants: Sequence[Edit] = ()  # each takes its source from the replacement
+    replacement: Replacement = ZERO
+    with_kl: bool = False
+    route: Route = EVERYWHERE
 
     @property
-    def layers(self) -> list[int]:
-        return edited_layers(self.variants)
+    def places(self) -> list[Place]:
+        return sorted({place for variant in self.variants for place in variant.places})
 
     def for_examples(self, indices: Sequence[int]) -> "Experiment":
         """A part that stands alone, and can be sent to another process."""
-        return replace(
-            self,
-            examples=[self.examples[index] for index in indices],
-            replacement=self.replacement.for_examples(indices),
-            means_from_shard=False,
-        )
+        examples = [self.examples[index] for index in indices]
+        return replace(self, examples=examples, replacement=self.replacement.for_examples(indices))
 
 
-def edited_layers(variants: Sequence[Variant]) -> list[int]:
-    return sorted({head.layer for variant in variants for head in variant.heads})
-
-
-def slot_of(position: int | str, example: Example) -> int:
-    """Where a position is in one example; −1 if the example is too short to have it."""
-    if isinstance(position, str):
-        return example.named[position]
-    return position if position < len(example.tokens) else -1
+def alike(variants: Sequence[Edit]) -> dict[Start, list[int]]:
+    """The indices of the variants, by where they start."""
+    groups: dict[Start, list[int]] = {}
+    for index, variant in enumerate(variants):
+        groups.setdefault(variant.start, []).append(index)
+    return groups

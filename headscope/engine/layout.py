@@ -7,13 +7,14 @@ import torch
 
 from headscope.data.examples import Example, Tokens
 from headscope.engine.metrics import Metric
-from headscope.model.rows import Batch, Rows
+from headscope.model.nodes import Position
+from headscope.model.rows import Batch, Rows, slot_of
 
 
 def _continuations(example: Example, metric: Metric) -> tuple[Tokens, ...]:
-    if metric.function is not None:
+    if metric.reads_logits:
         return ()
-    return example.answers + (example.wrong if metric.compares_answers else ())
+    return example.answers + (example.wrong if metric.reads_wrong else ())
 
 
 def _branches(example: Example, metric: Metric) -> list[Tokens]:
@@ -23,7 +24,7 @@ def _branches(example: Example, metric: Metric) -> list[Tokens]:
 
 
 def fed_prompt(example: Example, metric: Metric) -> Tokens:
-    predicts_from_last = example.answers or metric.function is not None
+    predicts_from_last = example.answers or metric.reads_logits
     return example.tokens if predicts_from_last else example.tokens[:-1]
 
 
@@ -31,32 +32,46 @@ def fed_length(example: Example, metric: Metric) -> int:
     return len(fed_prompt(example, metric)) + sum(map(len, _branches(example, metric)))
 
 
-def _probes(example: Example, metric: Metric) -> list[tuple[Sequence[int], Tokens]]:
+def _probes(example: Example, metric: Metric, at: Position) -> list[tuple[Sequence[int], Tokens]]:
     """Per answer: the cells that predict it, and its tokens. Plain text is one long answer."""
     length = len(example.tokens)
+    end = length - 1 if at is None else slot_of(at, example)
+    if not example.answers and at is not None:
+        following = example.tokens[end + 1 : end + 2]
+        return [([end] * len(following), following)]
     if not example.answers:
         return [(range(example.scored_from - 1, length - 1), example.tokens[example.scored_from :])]
-    if metric.function is not None:
+    if metric.reads_logits:
         return [([length - 1], example.answers[0][:1])]
     cells: dict[Tokens, range] = {(): range(0)}
     free = length
     for branch in _branches(example, metric):
         cells[branch], free = range(free, free + len(branch)), free + len(branch)
-    return [([length - 1, *cells[a[:-1]]], a) for a in _continuations(example, metric)]
+    return [([end, *cells[a[:-1]]], a) for a in _continuations(example, metric)]
 
 
 class Layout:
     """`row`, `targets`, `used`: [batch, answer, token]. `right`, `wrong`: [batch, answer]."""
 
     def __init__(
-        self, examples: Sequence[Example], metric: Metric, device: torch.device, whole: bool = False
+        self,
+        examples: Sequence[Example],
+        metric: Metric,
+        device: torch.device,
+        whole: bool = False,
+        at: Position = None,
     ) -> None:
-        """`whole` feeds a text's last token too, although nothing is predicted from it."""
-        prompts = [example.tokens if whole else fed_prompt(example, metric) for example in examples]
-        self.batch = Batch(prompts, device, [_branches(example, metric) for example in examples])
+        """`whole` feeds a text's last token too, although nothing is predicted from it.
+
+        With `at`, a position that every example has, that one alone predicts: the first token of
+        the answers, or else the text's next token.
+        """
+        lengths = None if whole else [len(fed_prompt(example, metric)) for example in examples]
+        self.batch = Batch(examples, device, lengths, [_branches(e, metric) for e in examples])
+        self.has_answers = bool(examples[0].answers)
         self.fed = self.batch.slots < np.array([[fed_length(e, metric)] for e in examples])
 
-        probes = [_probes(example, metric) for example in examples]
+        probes = [_probes(example, metric, at) for example in examples]
         longest = max(len(tokens) for answers in probes for _, tokens in answers)
         shape = len(examples), max(map(len, probes)), max(1, longest)
         cells, self.targets = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
@@ -72,13 +87,9 @@ class Layout:
         scored, counted = np.zeros_like(self.batch.real), np.zeros_like(self.batch.real)
         scored.flat[cells[self.used]] = True
         counted.flat[cells[self.used & self.right[..., None]]] = True
-        self.rows = Rows(self.batch, scored if metric.function is None else self.batch.real)
+        self.rows = Rows(self.batch, self.batch.real if metric.reads_logits else scored)
         self.row = (self.rows.chosen.cumsum() - 1)[cells].clip(0)
         self.counted = counted[self.rows.chosen]  # the rows that KL is taken at
 
         self.kl_weights = counted.sum(1).astype(float)
-        self.weights = np.ones(len(examples))
-        if metric.name == "kl":
-            self.weights = self.kl_weights
-        elif metric.name == "loss":
-            self.weights = (self.used.sum(-1) * self.right).sum(1) / self.right.sum(1)
+        self.weights = metric.weights(self)

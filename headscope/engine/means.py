@@ -1,59 +1,91 @@
-"""Each head's mean output over a reference set."""
+"""Mean activations over a reference set.
 
+Each is [2, …]: the mean at first positions, and at all other real ones. The first position is the
+attention sink, and far from the rest; one mean for both would damage it in every example.
+"""
+
+import itertools
 from collections.abc import Collection, Sequence
 from functools import partial
 
 import numpy as np
-from einops import einsum
+import torch
 from torch import Tensor
 
-from headscope.data.examples import Tokens
-from headscope.engine.batching import Budget, in_shards
+from headscope.data.examples import Example
+from headscope.engine.batching import in_shards
+from headscope.engine.intervals import Floats
+from headscope.engine.loop import Arrays, Loop, Unit, Worker
+from headscope.engine.progress import OnProgress, silent
 from headscope.errors import HeadscopeError
-from headscope.model.devices import send
-from headscope.model.network import Hooks, Network
+from headscope.model.devices import fetch, send
+from headscope.model.nodes import Place
 from headscope.model.rows import Batch, Rows
 
+_SHARDS_PER_UNIT = 8
 
-def position_sums(outputs: Tensor, rows: Rows, n_first: int, n_others: int) -> Tensor:
-    """[2, head, d_head]: these prompts' part of the means over so many positions of each kind."""
+
+def position_counts(lengths: Sequence[int]) -> tuple[int, int]:
+    if sum(lengths) == len(lengths):
+        raise HeadscopeError("the reference set has no token past the first; give longer text")
+    return len(lengths), sum(lengths) - len(lengths)
+
+
+def part_of_means(x: Tensor, rows: Rows, counts: tuple[int, int]) -> Tensor:
+    """These prompts' part of the means over so many positions of each kind."""
     first = rows.host(rows.batch.positions) == 0
     others = ~first & (rows.host(rows.batch.branch) == 0)
-    shares = np.stack([first / n_first, others / max(n_others, 1)]).astype(np.float32)
-    return einsum(send(shares, outputs.device), outputs[0].float(), "kind row, row h d -> kind h d")
+    shares = np.stack([first / counts[0], others / counts[1]]).astype(np.float32)
+    return torch.einsum("kr,r...->k...", send(shares, x.device), x[0].float())
 
 
-def head_means(
-    network: Network,
-    prompts: Sequence[Tokens],
-    layers: Collection[int],
-    budget: Budget,
-    counts: tuple[int, int] | None = None,
-) -> dict[int, Tensor]:
-    """Per layer, [2, head, d_head]: the mean at first positions, and at all other real ones.
+def _key(place: Place) -> str:
+    return str(place[0]) if place[1] == "out" else f"{place[1]}{place[0]}"
 
-    The first position is the attention sink, and far from the rest; one mean for both would
-    damage it in every example. With the `counts` of both kinds of position in a larger set,
-    this gives these prompts' part of its means.
-    """
-    lengths = [len(prompt) for prompt in prompts]
-    firsts, others = counts or (len(lengths), sum(lengths) - len(lengths))
-    if not others:
-        raise HeadscopeError("the reference set has no token past the first; give longer text")
 
-    def shard_sums(shard: list[int]) -> dict[int, Tensor]:
-        sums = {}
+def _unit(
+    examples: Sequence[Example],
+    places: Collection[Place],
+    counts: tuple[int, int],
+    worker: Worker,
+    on_progress: OnProgress,
+) -> Arrays:
+    parts: dict[Place, Tensor] = {}
 
-        def add_up(layer: int, outputs: Tensor, rows: Rows) -> Tensor:
-            sums[layer] = position_sums(outputs, rows, firsts, others)
-            return outputs
+    def note(place: Place, x: Tensor, rows: Rows) -> Tensor:
+        parts[place] = part_of_means(x, rows, counts)
+        return x
 
-        rows = Batch([prompts[index] for index in shard], network.device).rows()
-        hooks: Hooks = {(layer, "out"): partial(add_up, layer) for layer in layers}
-        network.forward(rows, hooks, layers=range(max(layers) + 1))
-        return sums
+    hooks = {place: partial(note, place) for place in places}
+    layers = range(max(layer + (site != "resid") for layer, site in places))
+    totals: Arrays = {}
+    for shard, attempt in in_shards([len(e.tokens) for e in examples], worker.budget):
+        with attempt, torch.no_grad():
+            rows = Batch([examples[index] for index in shard], worker.network.device).rows()
+            worker.network.forward(rows, hooks, layers=layers)
+            totals = {_key(p): totals.get(_key(p), 0) + fetch(parts[p]) for p in places}
+    return totals
 
-    means: dict[int, Tensor] = {}
-    for _, sums in in_shards(lengths, budget, shard_sums):
-        means = {layer: means.get(layer, 0) + part for layer, part in sums.items()}
-    return means
+
+def means(
+    loop: Loop,
+    examples: Sequence[Example],
+    places: Collection[Place],
+    on_progress: OnProgress = silent,
+) -> dict[Place, Tensor]:
+    """The units' parts are added in float64, where their order hardly matters."""
+    lengths = [len(example.tokens) for example in examples]
+    shards, counts = loop.plan.shards(lengths), position_counts(lengths)
+    units = {
+        f"means-{start // _SHARDS_PER_UNIT}": shards[start : start + _SHARDS_PER_UNIT]
+        for start in range(0, len(shards), _SHARDS_PER_UNIT)
+    }
+
+    def make(name: str) -> Unit:
+        return partial(_unit, [examples[i] for i in itertools.chain(*units[name])], places, counts)
+
+    totals: dict[Place, Floats] = {}
+    for parts in loop.run({name: len(unit) for name, unit in units.items()}, make, on_progress):
+        totals = {place: totals.get(place, 0) + parts[_key(place)] for place in places}
+    device = loop.worker.network.device
+    return {place: send(total.astype(np.float32), device) for place, total in totals.items()}

@@ -1,36 +1,142 @@
-"""Which metric a run uses, and users' own metric functions."""
+"""What is measured. A new metric is a class here, and a line in `METRICS`."""
 
 import inspect
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from headscope.data.examples import Example
+from headscope.engine.intervals import Floats
 from headscope.errors import HeadscopeError, require_choice
 
+if TYPE_CHECKING:
+    from headscope.engine.layout import Layout
+    from headscope.engine.scoring import Reading
+
 MetricLike: TypeAlias = str | Callable[..., Any]
-BUILT_IN = ("loss", "kl", "logit-diff", "prob-diff")
 
 
-@dataclass(frozen=True)
-class Metric:
+class Metric(ABC):
     name: str
-    function: Callable[..., Any] | None = None
-    takes_tokens: bool = True
+    unit = ""
+    reads_wrong = False  # the wrong answers are scored too
+    reads_logits = False  # all logits of the prompt, and no answer
+    is_kl = False
+    is_loss = False  # lower is better, and its change is a linear term plus KL
+    is_smooth = True  # it has a gradient
 
-    @property
-    def compares_answers(self) -> bool:
-        return self.name in ("logit-diff", "prob-diff")
+    @abstractmethod
+    def sums(self, reading: "Reading") -> Tensor:
+        """[variant, example]"""
+
+    def weights(self, layout: "Layout") -> Floats:
+        """[example]: what the sums are divided by."""
+        return np.ones(layout.batch.size)
+
+    def normalizes(self, layout: "Layout") -> bool:
+        """Whether it needs the softmax's denominator, which takes the whole vocabulary."""
+        return True
+
+    def kept(self, baseline: float, effect: Floats) -> Floats:
+        """The share of the behaviour that is left after an effect."""
+        return np.asarray(1 + effect / baseline)
+
+
+class Loss(Metric):
+    name, unit, is_loss = "loss", "nats", True
+
+    def sums(self, reading: "Reading") -> Tensor:
+        return -reading.right
+
+    def weights(self, layout: "Layout") -> Floats:
+        tokens = (layout.used.sum(-1) * layout.right).sum(1)
+        return np.asarray(tokens / layout.right.sum(1).clip(1))
+
+    def kept(self, baseline: float, effect: Floats) -> Floats:
+        return np.asarray(np.exp(-effect))
+
+
+class KL(Metric):
+    name, unit, is_kl = "kl", "nats", True
+
+    def sums(self, reading: "Reading") -> Tensor:
+        return reading.kl
+
+    def weights(self, layout: "Layout") -> Floats:
+        return layout.kl_weights
+
+
+class LogitDiff(Metric):
+    name, unit, reads_wrong = "logit-diff", "nats", True
+
+    def sums(self, reading: "Reading") -> Tensor:
+        return reading.right - reading.wrong
+
+    def normalizes(self, layout: "Layout") -> bool:
+        return bool(layout.used.shape[-1] > 1)  # between single tokens, it cancels
+
+
+class ProbDiff(Metric):
+    name, reads_wrong = "prob-diff", True
+
+    def sums(self, reading: "Reading") -> Tensor:
+        return reading.right.exp() - reading.wrong.exp()
+
+
+class Accuracy(Metric):
+    """The share of examples with an answer whose every token is the likeliest; else of tokens."""
+
+    name, is_smooth = "accuracy", False
+
+    def sums(self, reading: "Reading") -> Tensor:
+        hits, scorer = reading.hits, reading.scorer
+        if scorer.layout.has_answers:
+            counts = ((hits | ~scorer.used).all(-1) & scorer.right).any(-1)
+        else:
+            counts = (hits & scorer.used).sum((-2, -1))
+        return counts + 0 * reading.hidden.sum()  # NaN must get through
+
+    def weights(self, layout: "Layout") -> Floats:
+        return super().weights(layout) if layout.has_answers else layout.kl_weights
+
+    def normalizes(self, layout: "Layout") -> bool:
+        return False
+
+
+METRICS = {metric.name: metric for metric in (Loss(), KL(), LogitDiff(), ProbDiff(), Accuracy())}
+
+
+class UsersMetric(Metric):
+    """A function of one example's logits, and perhaps its tokens."""
+
+    reads_logits = True
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.name = f"{getattr(function, '__name__', type(function).__name__)}()"
+        self._takes_tokens = self._arguments() == 2
+
+    def _arguments(self) -> int:
+        try:
+            signature = inspect.signature(self.function)
+        except ValueError:  # a built-in such as torch.mean
+            return 1
+        # The fewest first: a second argument with a default is the function's own business.
+        for count in (2,) if "tokens" in list(signature.parameters)[1:2] else (1, 2):
+            try:
+                signature.bind(*range(count))
+            except TypeError:
+                continue
+            return count
+        raise HeadscopeError(f"the metric {self.name} must take (logits) or (logits, tokens)")
 
     def call(self, logits: Tensor, tokens: Tensor) -> Tensor:
-        """The user's function on one example."""
-        assert self.function is not None
-        value = (
-            self.function(logits, tokens.clone()) if self.takes_tokens else self.function(logits)
-        )
+        value = self.function(logits, *[tokens.clone()] * self._takes_tokens)
         try:
             return torch.as_tensor(value, dtype=torch.float32, device=logits.device).reshape(())
         except (TypeError, ValueError, RuntimeError) as error:
@@ -40,17 +146,26 @@ class Metric:
                 "logits [pos, vocab] and tokens [pos], and must return one number"
             ) from error
 
+    def sums(self, reading: "Reading") -> Tensor:
+        values = [self.call(logits, tokens) for logits, tokens in reading.logits()]
+        return torch.stack(values).view(len(reading.hidden), -1)
+
+    def normalizes(self, layout: "Layout") -> bool:
+        return False
+
+    def kept(self, baseline: float, effect: Floats) -> Floats:
+        return effect * math.nan  # nothing says which way is better, or where nothing is kept
+
 
 def choose_metric(metric: MetricLike | None, examples: Sequence[Example]) -> Metric:
     if callable(metric):
-        return _custom(metric)
+        return UsersMetric(metric)
     paired = all(example.answers and example.wrong for example in examples)
     if metric is None:
-        lists = any(len(example.answers) > 1 or len(example.wrong) > 1 for example in examples)
+        lists = paired and any(len(e.answers) > 1 or len(e.wrong) > 1 for e in examples)
         metric = "loss" if not paired else "prob-diff" if lists else "logit-diff"
-    require_choice("metric", metric, BUILT_IN)
-    chosen = Metric(metric)
-    if chosen.compares_answers and not paired:
+    require_choice("metric", metric, METRICS)
+    if METRICS[metric].reads_wrong and not paired:
         raise HeadscopeError(
             f"--metric {metric} needs an answer and a wrong answer for every example; give "
             "data that has them, or use --metric loss"
@@ -60,21 +175,4 @@ def choose_metric(metric: MetricLike | None, examples: Sequence[Example]) -> Met
             raise HeadscopeError(
                 f"example {number} is a single token, so nothing in it is predicted; give more text"
             )
-    return chosen
-
-
-def _custom(function: Callable[..., Any]) -> Metric:
-    name = f"{getattr(function, '__name__', type(function).__name__)}()"
-    try:
-        signature = inspect.signature(function)
-    except ValueError:  # a built-in such as torch.mean
-        return Metric(name, function, takes_tokens=False)
-    names_tokens = "tokens" in list(signature.parameters)[1:2]
-    # The fewest arguments first: a second one with a default is the function's own business.
-    for count in (2,) if names_tokens else (1, 2):
-        try:
-            signature.bind(*range(count))
-        except TypeError:
-            continue
-        return Metric(name, function, takes_tokens=count == 2)
-    raise HeadscopeError(f"the metric {name} must take (logits) or (logits, tokens)")
+    return METRICS[metric]

@@ -32,6 +32,6 @@ def progress_bar(label: str, show: bool | None) -> Iterator[OnProgress]:
         yield lambda share: bar.update(min(share, 1.0 - 1e-9) - bar.n)
 
 
-def staged(report: OnProgress, start: float, end: float) -> OnProgress:
+def staged(on_progress: OnProgress, start: float, end: float) -> OnProgress:
     """The report of a stage that runs from `start` to `end` of the whole."""
-    return lambda share: report(start + share * (end - start))
+    return lambda share: on_progress(start + share * (end - start))

@@ -58,6 +58,20 @@ class Readout:
             pass
         return logs.logsumexp(0).view(hidden.shape[:-1])
 
+    def likeliest(self, hidden: Tensor, count: int = 1) -> Tensor:
+        """[…, d_model] → […, count]: the tokens of the largest logits, in order."""
+        flat, size = hidden.flatten(0, -2), len(self._parts[0])
+        logits, tokens = (
+            flat.new_empty(len(flat), 0),
+            flat.new_empty(len(flat), 0, dtype=torch.long),
+        )
+        for number, part in enumerate(self._parts):
+            local = (flat @ (part - self.centre).T).topk(min(count, len(part)))
+            both = torch.cat([logits, local.values], -1)
+            logits, order = both.topk(min(count, both.shape[-1]))
+            tokens = torch.cat([tokens, local.indices + number * size], -1).gather(-1, order)
+        return tokens.view(*hidden.shape[:-1], -1)
+
     def slope(self, logits: Tensor) -> Tensor | float:
         """Of the cap, at logits that have not passed it yet."""
         return 1.0 if self.cap is None else 1 - (logits / self.cap).tanh().square()

@@ -1,141 +1,167 @@
-"""What an edited activation is replaced with."""
+"""Where the values of a sweep's edits come from."""
 
 import copy
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import ClassVar, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from headscope.data.examples import Tokens, digest_of
+from headscope.data.examples import Example, Examples, Tokens, digest_of
+from headscope.engine.loop import Loop, Worker
+from headscope.engine.means import means, part_of_means, position_counts
+from headscope.engine.progress import OnProgress, silent
 from headscope.errors import HeadscopeError
 from headscope.model.attention import pattern_of
 from headscope.model.devices import send
-from headscope.model.network import Cache, Network, Point, constant_outputs
+from headscope.model.edits import Constant, Source
+from headscope.model.network import Cache
+from headscope.model.nodes import Place
 from headscope.model.rows import Batch, Ints, Rows
+
+METHODS = ("mean", "zero", "resample")
 
 
 class Supply(NamedTuple):
     """A replacement, made ready for one shard."""
 
-    # The values at a point for some rows, shaped to broadcast against the activation there.
-    at: Callable[[Point, Rows], Tensor]
+    source: Source | None
     first_change: Ints | int = 0  # per example: before this cell, replacing changes nothing
     final: Tensor | None = None  # the final normed states of the prompts that supply the values
 
 
 class Replacement(ABC):
     has_gap: ClassVar[bool] = False  # whether the values come from prompts that have a metric too
-    mean_of_examples = False
-
-    def prepare(self) -> None:  # noqa: B027
-        """Do the work that all shards share."""
 
     def for_examples(self, indices: Sequence[int]) -> "Replacement":
-        """For an experiment on these examples alone, with nothing left to prepare."""
+        """For an experiment on these examples alone."""
         return self
+
+    def reads_the_pass(self, shard: Sequence[int]) -> bool:
+        """Whether the values come from the edited pass itself, which must then feed every token."""
+        return False
 
     @abstractmethod
     def supply(
-        self, network: Network, shard: Sequence[int], scored: Rows, points: Sequence[Point]
+        self, worker: Worker, shard: Sequence[int], scored: Rows, places: Collection[Place]
     ) -> Supply:
         """Get ready for the examples `shard`, which `scored.batch` holds."""
 
 
-class Zero(Replacement):
-    def supply(
-        self, network: Network, shard: Sequence[int], scored: Rows, points: Sequence[Point]
-    ) -> Supply:
-        return Supply(lambda point, rows: torch.zeros((), device=network.device))
+@dataclass(frozen=True)
+class Fixed(Replacement):
+    """The same for every example: zero, or means that are known."""
 
-
-class Mean(Replacement):
-    """`find_means` gives `head_means`. It is called at most once, and only if they are needed."""
-
-    def __init__(self, find_means: Callable[[], Mapping[int, Tensor]], of_examples: bool) -> None:
-        self._find, self.mean_of_examples = find_means, of_examples
-        self._found: Mapping[int, Tensor] = {}
-
-    def _means(self) -> Mapping[int, Tensor]:
-        self._found = self._found or self._find()
-        return self._found
+    source: Constant | None = None
 
     def supply(
-        self, network: Network, shard: Sequence[int], scored: Rows, points: Sequence[Point]
+        self, worker: Worker, shard: Sequence[int], scored: Rows, places: Collection[Place]
     ) -> Supply:
-        return Supply(lambda point, rows: constant_outputs(self._means()[point[0]], rows))
+        return Supply(self.source)
 
-    def prepare(self) -> None:
-        self._means()
 
-    def for_examples(self, indices: Sequence[int]) -> Replacement:
-        return Mean(partial(dict, self._means()), of_examples=False)
+ZERO = Fixed()
 
 
 @dataclass(frozen=True)
-class _Donated(Replacement):
-    donors: Sequence[Tokens]  # one for each example
+class Mean(Replacement):
+    reference: Sequence[Example]
+    # The gates of an estimate change nothing, so if its one shard is the reference, its own pass
+    # shows the means.
+    in_pass: bool = False
+
+    def prepared(
+        self, loop: Loop, places: Collection[Place], on_progress: OnProgress = silent
+    ) -> Fixed:
+        return Fixed(Constant(means(loop, self.reference, places, on_progress)))
+
+    def reads_the_pass(self, shard: Sequence[int]) -> bool:
+        return self.in_pass and len(shard) == len(self.reference)
+
+    def supply(
+        self, worker: Worker, shard: Sequence[int], scored: Rows, places: Collection[Place]
+    ) -> Supply:
+        if not self.reads_the_pass(shard):  # memory ran out, and the shard was split
+            return Supply(self.prepared(Loop.here(worker.network, worker.budget), places).source)
+        counts = position_counts(scored.batch.prompt_lengths.tolist())
+
+        def source(place: Place, x: Tensor, rows: Rows) -> Tensor:
+            return Constant({place: part_of_means(x.detach(), rows, counts)})(place, x, rows)
+
+        return Supply(source)
+
+
+@dataclass(frozen=True)
+class Resample(Replacement):
+    reference: Sequence[Example]
+    donors: Sequence[int]  # for each example, one of `reference`
 
     def for_examples(self, indices: Sequence[int]) -> Replacement:
-        return type(self)([self.donors[index] for index in indices])
+        return Resample([self.reference[self.donors[i]] for i in indices], range(len(indices)))
 
-
-class Resample(_Donated):
     def supply(
-        self, network: Network, shard: Sequence[int], scored: Rows, points: Sequence[Point]
+        self, worker: Worker, shard: Sequence[int], scored: Rows, places: Collection[Place]
     ) -> Supply:
         batch, donated = scored.batch, Cache()
         # A donor's later tokens cannot change its outputs at the positions that are used.
-        donors = Batch([self.donors[index][: max(batch.width, 2)] for index in shard], batch.device)
-        last = max(layer for layer, _ in points)
-        network.forward(donors.rows(), donated.keepers(points), layers=range(last + 1))
+        ends = [max(batch.width, 2)] * len(shard)
+        donors = Batch([self.reference[self.donors[index]] for index in shard], batch.device, ends)
+        layers = range(max(layer + (site != "resid") for layer, site in places))
+        worker.network.forward(donors.rows(), donated.keepers(places), layers=layers)
         lengths = donors.prompt_lengths
         first_row = np.cumsum(lengths) - lengths
 
-        def at(point: Point, rows: Rows) -> Tensor:
+        def source(place: Place, x: Tensor, rows: Rows) -> Tensor:
             position = rows.host(batch.positions)
             # A donor that is too short starts over, skipping its first position, the sink.
             wrapped = np.where(position, 1 + (position - 1) % (lengths[rows.example] - 1), 0)
             index = send(first_row[rows.example] + wrapped, batch.device)
-            return donated.kept[point][0].index_select(1, index)
+            return donated.kept[place][0].index_select(1, index)
 
-        return Supply(at)
+        return Supply(source)
 
 
-class Paired(_Donated):
+class Corrupt(Replacement):
     """Each example's activations on its `corrupt` prompt, followed by the same answers."""
 
     has_gap: ClassVar[bool] = True
 
     def supply(
-        self, network: Network, shard: Sequence[int], scored: Rows, points: Sequence[Point]
+        self, worker: Worker, shard: Sequence[int], scored: Rows, places: Collection[Place]
     ) -> Supply:
-        batch, donated = scored.batch, Cache()
-        other = copy.copy(batch)
-        other.tokens = batch.tokens.copy()
-        for tokens, index, length in zip(other.tokens, shard, batch.prompt_lengths, strict=True):
-            tokens[:length] = self.donors[index][:length]
-        differs = other.tokens != batch.tokens
+        network, batch, donated = worker.network, scored.batch, Cache()
+        twin = copy.copy(batch)
+        twin.tokens = batch.tokens.copy()
+        for tokens, example, end in zip(
+            twin.tokens, batch.examples, batch.prompt_lengths, strict=True
+        ):
+            tokens[:end] = (example.corrupt or ())[:end]
+        differs = twin.tokens != batch.tokens
         first_change = np.where(differs.any(1), differs.argmax(1), batch.width)
-        needed = list(points)
-        if points[0][1] == "pattern":  # remade from q and k when needed, which are far smaller
-            needed = [(layer, site) for layer, _ in points for site in ("q", "k")]
-        residual = network.forward(other.rows(), donated.keepers(needed), outputs=scored)
+        # A pattern is remade when it is needed from q and k, which are far smaller.
+        needed = [place for place in places if place[1] != "pattern"]
+        for layer in (layer for layer, site in places if site == "pattern"):
+            needed += [(layer, "q"), (layer, "k")]
+        residual = network.forward(twin.rows(), donated.keepers(needed), outputs=scored)
 
-        def at(point: Point, rows: Rows) -> Tensor:
-            layer, site = point
+        def source(place: Place, x: Tensor, rows: Rows) -> Tensor:
+            layer, site = place
             if site != "pattern":
-                return donated.at(point, rows)
+                return donated.at(place, rows)
             k, everywhere = donated.kept[layer, "k"]
             scoring = network.blocks[layer].attention.scoring
             return pattern_of(donated.at((layer, "q"), rows), everywhere.as_keys(k), rows, scoring)
 
-        return Supply(at, first_change, network.final_norm(residual))
+        return Supply(source, first_change, network.final_norm(residual))
+
+
+def replacement_for(method: str, examples: Examples, reference: Examples, seed: int) -> Replacement:
+    if method == "resample":
+        return Resample(reference.items, choose_donors(examples.prompts, reference.prompts, seed))
+    return Mean(reference.items) if method == "mean" else ZERO
 
 
 def choose_donors(prompts: Sequence[Tokens], pool: Sequence[Tokens], seed: int) -> list[int]:
@@ -149,17 +175,17 @@ def choose_donors(prompts: Sequence[Tokens], pool: Sequence[Tokens], seed: int) 
 
     index_of = {key(tokens): index for index, tokens in enumerate(pool) if len(tokens) > 1}
     ranked = sorted(index_of)
-    rank_of = {own: rank for rank, own in enumerate(ranked)}
+    rank_of = {itself: rank for rank, itself in enumerate(ranked)}
     donors = []
     for prompt in prompts:
-        own = rank_of.get(key(prompt))
-        if len(ranked) - (own is not None) < 1:
+        itself = rank_of.get(key(prompt))
+        if len(ranked) - (itself is not None) < 1:
             raise HeadscopeError(
                 "resampling takes outputs from another example, and there is none; give two or "
                 "more different examples, or --reference, or use --method mean"
             )
         long_enough = bisect_right(ranked, -len(prompt), key=lambda other: other[0])
         draw = int.from_bytes(digest_of(seed, prompt)[16:])
-        rank = draw % max(1, long_enough - (own is not None))
-        donors.append(index_of[ranked[rank + (own is not None and rank >= own)]])
+        rank = draw % max(1, long_enough - (itself is not None))
+        donors.append(index_of[ranked[rank + (itself is not None and rank >= itself)]])
     return donors

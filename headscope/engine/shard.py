@@ -1,69 +1,63 @@
-"""The unit of work: one shard of examples under one group of variants."""
+"""One shard of examples: run once unedited, and restarted for each edit where it begins to act."""
 
-from collections.abc import Sequence
-from functools import cached_property, partial
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TypeAlias
 
 import numpy as np
-import torch
-from einops import rearrange
 from torch import Tensor
 
-from headscope.engine.experiment import Experiment, Position, Variant, edited_layers, slot_of
+from headscope.engine.experiment import Experiment, alike
 from headscope.engine.layout import Layout
-from headscope.engine.readout import Readout
+from headscope.engine.loop import Worker
+from headscope.engine.progress import OnProgress
 from headscope.engine.scoring import Scorer
 from headscope.model.devices import send
-from headscope.model.network import Cache, Hook, Hooks, Network, Point, Site
-from headscope.model.nodes import Head
-from headscope.model.rows import Bools, Ints, Rows
+from headscope.model.edits import Edit, Start
+from headscope.model.network import Cache, Hooks
+from headscope.model.nodes import Node, Place, Position
+from headscope.model.rows import Rows
 
 _LONG_EXAMPLE = 4096
 
 
-def shaped_for(site: Site, per_head: Tensor, rows: Rows) -> Tensor:
-    """[variant, row, head] → a shape that broadcasts against the activation at `site`."""
-    if site == "pattern":
-        return rearrange(rows.as_queries(per_head), "v b query head -> v b head query 1")
-    return per_head[..., None]
-
-
 class Shard:
-    """Runs some examples unedited once, then restarts each variant where it begins to differ."""
-
-    def __init__(
-        self, network: Network, readout: Readout, experiment: Experiment, indices: Sequence[int]
-    ) -> None:
-        self.network, self.experiment = network, experiment
-        self.examples = [experiment.examples[index] for index in indices]
-        # Then a pass over this shard sees everything that the means are taken over.
-        self.is_reference = experiment.means_from_shard and len(indices) == len(experiment.examples)
-        if not self.is_reference:
-            experiment.replacement.prepare()
-        self.layout = Layout(self.examples, experiment.metric, network.device, self.is_reference)
-        self.scorer = Scorer(network, readout, self.layout, experiment.metric, experiment.with_kl)
-        self.batch = self.layout.batch
-        points = [(layer, experiment.site) for layer in experiment.layers]
-        self.supply = experiment.replacement.supply(network, indices, self.layout.rows, points)
-        self.wanted = experiment.variants  # a unit may ask for fewer
+    def __init__(self, worker: Worker, experiment: Experiment, indices: Sequence[int]) -> None:
+        self.network, self.budget, self.experiment = worker.network, worker.budget, experiment
+        examples, metric = [experiment.examples[index] for index in indices], experiment.metric
+        self.feeds_all = experiment.replacement.reads_the_pass(indices)
+        self.layout = Layout(examples, metric, self.network.device, self.feeds_all)
+        self.batch, self.route = self.layout.batch, experiment.route
+        self.scorer = Scorer(worker, self.layout, metric, experiment.with_kl)
+        self.supply = experiment.replacement.supply(
+            worker, indices, self.layout.rows, experiment.places
+        )
         self._cache = Cache()
+        self._live: dict[frozenset[Position], tuple[Rows, Rows]] = {}
+
+    def _frozen(self, start: Start) -> range:
+        """The layers whose heads' outputs an edited pass takes from the unedited one."""
+        if self.route.to != "everywhere":
+            return range(start.layer, len(self.network.blocks))
         # For one very long example, a layer's attention is rerun: that halves what is kept.
-        is_long = experiment.path is None and self.batch.width > _LONG_EXAMPLE
-        self._keeps_outputs = experiment.site == "out" and not is_long
-        self._live: dict[Position, tuple[Rows, Rows]] = {}
+        reuses = not start.before_attention and self.batch.width <= _LONG_EXAMPLE
+        return range(start.layer, start.layer + reuses)
 
     def unedited(self) -> Tensor:
         """The final states of the plain pass, which also fills the cache that edits start from."""
-        experiment, end = self.experiment, len(self.network.blocks)
-        starts = {variant.first_layer for variant in experiment.variants}
-        later = range(min(starts), end)
-        kept: list[Point] = [(layer, "residual") for layer in starts]
-        kept += [(head.layer, "residual") for head, _ in experiment.path or ()]
-        if self._keeps_outputs:
-            kept += [(layer, "out") for layer in (starts if experiment.path is None else later)]
-        by_position = any(variant.position is not None for variant in experiment.variants)
-        if by_position or np.any(self.supply.first_change):
-            kept += [(layer, site) for layer in later for site in ("k", "v")]
-        hooks = self._cache.keepers(kept)
+        starts, end = (
+            {variant.start for variant in self.experiment.variants},
+            len(self.network.blocks),
+        )
+        places: set[Place] = {(start.layer, "resid") for start in starts}
+        places |= {(node.layer, "resid") for node in self.route.receivers}
+        places |= {(layer, "out") for start in starts for layer in self._frozen(start)}
+        if np.any(self.supply.first_change) or any(None not in s.positions for s in starts):
+            later = range(min(start.layer for start in starts), end)
+            places |= {(layer, site) for layer in later for site in ("k", "v")}
+        hooks = self._cache.keepers(places)
         residual = self.network.forward(self.batch.rows(), hooks, outputs=self.layout.rows)
         return self.network.final_norm(residual)
 
@@ -72,90 +66,80 @@ class Shard:
         """[batch, (metric, KL)]"""
         return self.scorer.baseline(self.unedited())[0]
 
-    def slots(self, position: int | str) -> Ints:
-        return np.array([slot_of(position, example) for example in self.examples])
+    def live(self, positions: frozenset[Position]) -> tuple[Rows, Rows]:
+        """The rows that edits at these positions can change, and those of them that are scored."""
+        if positions not in self._live:
+            batch = self.batch
+            first = np.broadcast_to(self.supply.first_change, batch.size)
+            slots = np.array([first if p is None else batch.slots_of(p) for p in positions])
+            earliest = np.where(slots < first, batch.width, slots).min(0)
+            changed = batch.real & (batch.slots >= earliest[:, None])
+            scored = Rows(batch, changed & self.layout.rows.chosen)
+            # On the route to the logits all attention is frozen, so no row feeds another.
+            rows = scored if self.route.to == "logits" else Rows(batch, changed)
+            self._live[positions] = rows, scored
+        return self._live[positions]
 
-    def live(self, position: Position) -> tuple[Rows, Rows]:
-        """The rows that an edit at `position` can change, and those of them that are scored."""
-        if position not in self._live:
-            start = np.broadcast_to(self.supply.first_change, self.batch.size)
-            if position is not None:
-                start = np.where(
-                    self.slots(position) < start, self.batch.width, self.slots(position)
-                )
-            changed = self.batch.real & (self.batch.slots >= start[:, None])
-            scored = Rows(self.batch, changed & self.layout.rows.chosen)
-            # On the path to the logits all attention is frozen, so no row feeds another.
-            to_logits = self.experiment.path is not None and not self.experiment.path
-            self._live[position] = scored if to_logits else Rows(self.batch, changed), scored
-        return self._live[position]
-
-    def run(self, variants: Sequence[Variant]) -> Tensor | None:
-        """[variant, batch, (metric, KL)], for variants with one first layer and one position.
-
-        None if they can change nothing that is scored.
-        """
-        position, site = variants[0].position, self.experiment.site
-        if not self.live(position)[1].count:
-            return None
-        hooks: Hooks = {
-            (layer, site): partial(self._edit, (layer, site), variants)
-            for layer in edited_layers(variants)
-        }
-        return self.scorer(self.edited(hooks, variants[0].first_layer, position))
-
-    def edited(self, hooks: Hooks, first: int, position: Position) -> Tensor:
-        """The final states under `hooks`, which act from the layer `first` on."""
-        (rows, scored), path = self.live(position), self.experiment.path
-        end = len(self.network.blocks)
-        if path:
-            hooks, first = self._into_receivers(hooks, first, rows)
-            frozen = range(0)
-        elif path is not None:
-            frozen = range(first, end)
-        else:  # an edit of outputs leaves that layer's attention as it was
-            frozen = range(first, first + self._keeps_outputs)
+    def edited(self, hooks: Hooks, start: Start, senders: Collection[Node]) -> Tensor:
+        """The final states under `hooks`, which act on `senders`, from `start` on."""
+        (rows, scored), first, frozen = self.live(start.positions), start.layer, self._frozen(start)
+        if self.route.to == "receivers":
+            arrival = self._arrival(hooks, start, senders)
+            hooks, first, frozen = self.network.hooks_for([arrival]), arrival.start.layer, range(0)
+        layers = range(first, len(self.network.blocks))
         residual = self.network.forward(
-            rows, hooks, layers=range(first, end), cache=self._cache, frozen=frozen, outputs=scored
+            rows, hooks, layers=layers, cache=self._cache, frozen=frozen, outputs=scored
         )
         return scored.put(self.network.final_norm(residual), self.layout.rows, self.scorer.unedited)
 
-    def _into_receivers(self, hooks: Hooks, first: int, rows: Rows) -> tuple[Hooks, int]:
+    def _arrival(self, hooks: Hooks, start: Start, senders: Collection[Node]) -> Edit:
         """Carry an edit through the MLPs alone, as Wang et al. 2022 do.
 
-        Returns hooks that give the receivers what then reaches them, and their first layer.
+        Returns the edit that gives the receivers what then reaches them.
         """
-        path = [(head, site) for head, site in self.experiment.path or () if head.layer > first]
-        layers, reached = sorted({head.layer for head, _ in path}), Cache()
-        keepers = reached.keepers((layer, "residual") for layer in layers)
-        stretch = range(first, layers[-1])
-        residual = self.network.forward(
-            rows, {**hooks, **keepers}, layers=stretch, cache=self._cache, frozen=stretch
+        network, reached, (rows, scored) = self.network, Cache(), self.live(start.positions)
+        receivers = [r for r in self.route.receivers if any(network.reaches(s, r) for s in senders)]
+        streams: set[Place] = {
+            node.place if node.head is None else (node.layer, "resid") for node in receivers
+        }
+        stretch = range(start.layer, max(layer + (site == "mlp_in") for layer, site in streams))
+        hooks = reached.keepers(streams, after=hooks)
+        last = scored if stretch.stop == len(network.blocks) else rows
+        network.forward(
+            rows, hooks, layers=stretch, cache=self._cache, frozen=stretch, outputs=last
         )
-        reached.kept[layers[-1], "residual"] = residual, rows
-        inputs: dict[Point, Hook] = {}
-        for layer in layers:
-            arriving = reached.at((layer, "residual"), rows)
-            projected = self.network.blocks[layer].project(arriving, rows)
-            for site, values in zip(("q", "k", "v"), projected, strict=True):
-                if heads := [head for head, own in path if own == site]:
-                    mask = send(self._mask(heads, layer)[:, None], self.network.device)
-                    inputs[layer, site] = partial(_receive, mask, values, rows)  # type: ignore[index]
-        return inputs, layers[0]
-
-    def _mask(self, heads: Sequence[Head], layer: int) -> Bools:
-        numbers = self.network.blocks[layer].attention.head_numbers
-        return np.isin(numbers, [head.head for head in heads if head.layer == layer])
-
-    def _edit(self, point: Point, variants: Sequence[Variant], x: Tensor, rows: Rows) -> Tensor:
-        (layer, site), position = point, variants[0].position
-        heads = np.stack([self._mask(variant.heads, layer) for variant in variants])
-        cells = np.ones(rows.count, bool)
-        if position is not None:
-            cells = rows.slot == self.slots(position)[rows.example]
-        mask = shaped_for(site, send(heads[:, None] & cells[:, None], x.device), rows)
-        return torch.where(mask, self.supply.at(point, rows).to(x.dtype), x)
+        for layer in (layer for layer, site in streams if site == "resid"):
+            q, k, v = network.blocks[layer].project(reached.at((layer, "resid"), rows), rows)
+            reached.kept |= {
+                (layer, "q"): (q, rows),
+                (layer, "k"): (k, rows),
+                (layer, "v"): (v, rows),
+            }
+        return Edit(tuple(receivers), source=lambda place, x, held: reached.at(place, held))
 
 
-def _receive(mask: Tensor, values: Tensor, held: Rows, x: Tensor, rows: Rows) -> Tensor:
-    return torch.where(mask, rows.take(values, held), x)
+# Gives a shard's baseline [batch, (metric, KL)] and the variants' sums [variant, batch, 2].
+Method: TypeAlias = Callable[[Shard, Sequence[Edit], OnProgress], tuple[Tensor, Tensor]]
+
+
+def exactly(
+    shard: Shard, variants: Sequence[Edit], on_progress: OnProgress
+) -> tuple[Tensor, Tensor]:
+    """Variants that start alike are stacked into passes of even size.
+
+    Nothing in here reads from the device, so a GPU is never left waiting for the host.
+    """
+    sums, batch, done = shard.baseline.repeat(len(variants), 1, 1), shard.batch, 0
+    for start, indices in alike(variants).items():
+        rows, scored = shard.live(start.positions)
+        # However few rows are rerun, each variant holds a layer's keys and values in full.
+        most = shard.budget.variants(batch.size, max(rows.count, batch.size * batch.width // 4))
+        for stack in np.array_split(np.array(indices), math.ceil(len(indices) / most)):
+            if scored.count:  # or else nothing that is scored can change
+                edits = [replace(variants[index], source=shard.supply.source) for index in stack]
+                senders = {node for edit in edits for node in edit.nodes}
+                hidden = shard.edited(shard.network.hooks_for(edits), start, senders)
+                sums.index_copy_(0, send(stack, batch.device), shard.scorer(hidden))
+            done += len(stack)
+            on_progress(done / len(variants))
+    return shard.baseline, sums

@@ -1,150 +1,140 @@
-"""Running an experiment, unit by unit, within a memory budget."""
+"""An experiment as units for the loop: a shard of examples × a group of variants each."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from typing import TypeAlias
+from functools import lru_cache
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from headscope.data.examples import Example
 from headscope.engine.batching import Budget, in_shards
-from headscope.engine.experiment import Experiment, Position, Variant
+from headscope.engine.experiment import Experiment, alike
 from headscope.engine.intervals import Floats
 from headscope.engine.layout import fed_length
+from headscope.engine.loop import Arrays, Loop, Plan, Worker
+from headscope.engine.metrics import Metric
 from headscope.engine.progress import OnProgress, silent
-from headscope.engine.readout import Readout
-from headscope.engine.shard import Shard
+from headscope.engine.shard import Method, Shard, exactly
 from headscope.errors import HeadscopeError
-from headscope.front.run import not_finite
-from headscope.model.devices import fetch, send
+from headscope.model.devices import fetch
 from headscope.model.network import Network
-from headscope.model.rows import Ints
-
-# Gives a shard's baseline [batch, (metric, KL)] and its variants' sums [variant, batch, 2].
-Method: TypeAlias = Callable[[Shard, Budget, OnProgress], tuple[Tensor, Tensor]]
+from headscope.model.rows import Bools, Ints
 
 
 @dataclass(frozen=True)
 class Sums:
     """Each is summed over an example's scored tokens; dividing by the weights gives means."""
 
-    values: Floats  # [variant, example]
-    kl: Floats  # [variant, example]
+    values: Floats  # [variant, example], as are the next two
+    kl: Floats
+    done: Bools  # whether a unit gave them
     baseline: Floats  # [example], as are the rest
     other: Floats  # the metric on the prompts that patched activations come from
     weights: Floats
     kl_weights: Floats
 
     @classmethod
-    def of(cls, sums: Floats, weights: Floats) -> "Sums":
-        """From what `run_units` gives."""
-        return cls(sums[2:, :, 0], sums[2:, :, 1], sums[0, :, 0], sums[1, :, 0], *weights)
+    def of(cls, units: Iterable[Arrays], n_variants: int, n_examples: int) -> "Sums":
+        sums, weights = np.zeros((n_variants + 2, n_examples, 2)), np.zeros((2, n_examples))
+        done = np.zeros((n_variants, n_examples), bool)
+        for unit in units:
+            examples, variants = unit["examples"], unit["variants"]
+            sums[np.ix_(np.append([0, 1], variants + 2), examples)] = unit["sums"]
+            weights[:, examples], done[np.ix_(variants, examples)] = unit["weights"], True
+        return cls(sums[2:, :, 0], sums[2:, :, 1], done, sums[0, :, 0], sums[1, :, 0], *weights)
 
 
-def exactly(shard: Shard, budget: Budget, report: OnProgress) -> tuple[Tensor, Tensor]:
-    variants, network, baseline = shard.wanted, shard.network, shard.baseline
-    sums = baseline.repeat(len(variants), 1, 1)
-    costs = np.array([_cost(shard, variant) for variant in variants])
-    spent = 0.0
-    for group in _groups(shard, budget):
-        outcome = shard.run([variants[index] for index in group])
-        if outcome is not None:
-            sums.index_copy_(0, send(group, network.device), outcome)
-        spent += costs[group].sum() / costs.sum()
-        report(spent)
-    return baseline, sums
+@dataclass(frozen=True)
+class SweepUnit:
+    """Its sums are [baseline, other, then variants; example; (metric, KL)]."""
+
+    shard_name: str  # units with the same one can share the unedited pass
+    experiment: Experiment  # of this unit's examples alone
+    examples: list[int]  # their numbers in the whole experiment
+    variants: Ints
+    method: Method
+
+    def __call__(self, worker: Worker, on_progress: OnProgress) -> Arrays:
+        experiment = self.experiment
+        variants = [experiment.variants[index] for index in self.variants]
+        sums = np.zeros((len(variants) + 2, len(self.examples), 2))
+        weights = np.zeros((2, len(self.examples)))
+        for indices, attempt in in_shards(lengths_of(experiment), worker.budget):
+            with attempt, torch.no_grad():
+                key = self.shard_name, tuple(indices)
+                shard = worker.latest.get(key)
+                worker.latest.clear()
+                shard = shard or Shard(worker, experiment, indices)
+                baseline, edited = self.method(shard, variants, on_progress)
+                final = shard.supply.final
+                other = baseline[None] if final is None else shard.scorer(final)
+                sums[:, indices] = fetch(torch.cat([baseline[None], other, edited]))
+                weights[:, indices] = shard.layout.weights, shard.layout.kl_weights
+                worker.latest[key] = shard
+        self._check(sums, worker.network)
+        numbers = {"examples": np.array(self.examples, np.int64), "variants": self.variants}
+        return {"sums": sums, "weights": weights, **numbers}
+
+    def _check(self, sums: Floats, network: Network) -> None:
+        if np.isfinite(sums).all():
+            return
+        metric = self.experiment.metric
+        if not (metric.reads_logits and np.isfinite(sums[..., 1]).all()):
+            raise network.not_finite()
+        example = min(np.array(self.examples)[~np.isfinite(sums).all((0, 2))])
+        raise HeadscopeError(
+            f"the metric {metric.name} was NaN or infinite on example {example + 1}; "
+            "make it return a finite number"
+        )
 
 
-def alike(variants: Sequence[Variant]) -> dict[tuple[int, Position], list[int]]:
-    """The indices of the variants, by where they start."""
-    found: dict[tuple[int, Position], list[int]] = {}
-    for index, variant in enumerate(variants):
-        found.setdefault((variant.first_layer, variant.position), []).append(index)
-    return found
+def lengths_of(experiment: Experiment) -> list[int]:
+    return [fed_length(example, experiment.metric) for example in experiment.examples]
 
 
-def _groups(shard: Shard, budget: Budget) -> Iterator[Ints]:
-    """Variants that start at the same place, stacked into passes of even size."""
-    batch = shard.batch
-    for (_, position), indices in alike(shard.wanted).items():
-        # However few rows are rerun, each variant holds a layer's keys and values in full.
-        tokens = max(shard.live(position)[0].count, batch.size * batch.width // 4)
-        most = budget.variants(batch.size, tokens)
-        yield from np.array_split(np.array(indices), math.ceil(len(indices) / most))
-
-
-def _cost(shard: Shard, variant: Variant) -> float:
-    """In rows × layers, for the progress bar."""
-    network, (rows, scored) = shard.network, shard.live(variant.position)
-    unembedding = len(network.unembedding) / (12 * network.d_model) * shard.scorer.normalizes
-    return 1 + rows.count * (len(network.blocks) - variant.first_layer) + scored.count * unembedding
+def schedule(
+    plan: Plan, experiment: Experiment, method: Method
+) -> tuple[list[list[int]], list[Ints]]:
+    """Shards of examples, and groups of variants. Estimates score all variants at once."""
+    lengths = lengths_of(experiment)
+    shards = plan.shards(lengths)
+    if method is not exactly or not experiment.variants:
+        return shards, [np.arange(len(experiment.variants))]
+    size = plan.passes * max(1, plan.tokens // sum(lengths[index] for index in shards[0]))
+    starts = alike(experiment.variants).values()
+    return shards, [part for same in starts for part in np.array_split(same, -(-len(same) // size))]
 
 
 def sweep(
-    network: Network,
+    loop: Loop,
     experiment: Experiment,
-    budget: Budget,
-    report: OnProgress = silent,
     method: Method = exactly,
+    stage: str = "sweep",
+    on_progress: OnProgress = silent,
 ) -> Sums:
-    on_device, weights = run_units(network, experiment, budget, report, method)
-    sums = checked(fetch(on_device), network, experiment, range(len(experiment.examples)))
-    return Sums.of(sums, weights)
+    """`stage` begins the units' names, and tells apart the sweeps that share a sink."""
+    shards, groups = schedule(loop.plan, experiment, method)
+    depth = 1.5 * len(loop.worker.network.blocks)  # the unembedding counts as half of the layers
+    layers = [1 + sum(depth - experiment.variants[i].start.layer for i in g) for g in groups]
+    costs = {
+        f"{stage}-{i}-{j}": len(shard) * cost
+        for i, shard in enumerate(shards)
+        for j, cost in enumerate(layers)
+    }
+    part = lru_cache(1)(lambda number: experiment.for_examples(shards[number]))
+
+    def make(name: str) -> SweepUnit:
+        i, j = map(int, name.split("-")[1:])
+        return SweepUnit(f"{stage}-{i}", part(i), shards[i], groups[j], method)
+
+    units = loop.run(costs, make, on_progress)
+    return Sums.of(units, len(experiment.variants), len(experiment.examples))
 
 
-@torch.no_grad()
-def run_units(
-    network: Network,
-    experiment: Experiment,
-    budget: Budget,
-    report: OnProgress = silent,
-    method: Method = exactly,
-    wanted: Ints | None = None,
-    kept: dict[tuple[int, ...], Shard] | None = None,
-) -> tuple[Tensor, Floats]:
-    """Sums [baseline, other, then variants; example; (metric, KL)], and weights [2, example].
-
-    Nothing in here reads from the device, so a GPU is never left waiting for the host.
-    `kept` holds the latest shard from one call on this experiment to the next.
-    """
-    lengths = [fed_length(example, experiment.metric) for example in experiment.examples]
-    readout = cache(partial(Readout, network.unembedding, network.logit_cap))
-    variants = experiment.variants if wanted is None else [experiment.variants[i] for i in wanted]
-    latest, done, total = {} if kept is None else kept, 0, sum(lengths)
-
-    def work(indices: list[int]) -> tuple[Tensor, list[Floats]]:
-        shard, size = latest.pop(tuple(indices), None), sum(lengths[i] for i in indices)
-        latest.clear()
-        shard = shard or Shard(network, readout(), experiment, indices)
-        shard.wanted = variants
-        baseline, sums = method(shard, budget, lambda share: report((done + share * size) / total))
-        other = baseline if shard.supply.final is None else shard.scorer(shard.supply.final)[0]
-        part = torch.cat([baseline[None], other[None], sums])
-        latest[tuple(indices)] = shard
-        return part, [shard.layout.weights, shard.layout.kl_weights]
-
-    shape = len(variants) + 2, len(lengths), 2
-    sums = torch.zeros(shape, dtype=torch.float32, device=network.device)
-    weights = np.zeros((2, len(lengths)))
-    for indices, (part, part_weights) in in_shards(lengths, budget, work):
-        sums.index_copy_(1, send(np.array(indices), network.device), part)
-        weights[:, indices] = part_weights
-        done += sum(lengths[index] for index in indices)
-    return sums, weights
-
-
-def checked(
-    sums: Floats, network: Network, experiment: Experiment, numbers: Sequence[int]
+def measure(
+    network: Network, examples: Sequence[Example], metric: Metric, budget: Budget
 ) -> Floats:
-    if np.isfinite(sums).all():
-        return sums
-    if experiment.metric.function is not None and np.isfinite(sums[..., 1:]).all():
-        example = numbers[int(np.argwhere(~np.isfinite(sums))[0][1])]
-        raise HeadscopeError(
-            f"the metric {experiment.metric.name} was NaN or infinite on example {example + 1}; "
-            "make it return a finite number"
-        )
-    raise not_finite(network)
+    """[2, example]: a metric's sums in the model as it is, and their weights."""
+    sums = sweep(Loop.here(network, budget), Experiment(examples, metric))
+    return np.stack([sums.baseline, sums.weights])

@@ -6,30 +6,36 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, overload
 
-import numpy as np
 import torch
+from torch import Tensor
 
+from headscope.data.examples import Example
 from headscope.data.prompts import as_prompts, encode_prompt
 from headscope.data.sources import Data, Prompt, to_examples
 from headscope.data.tokenizer import Tokenizer
 from headscope.data.writing import PathLike
 from headscope.engine.batching import Budget
-from headscope.engine.means import head_means
+from headscope.engine.loop import Loop
+from headscope.engine.means import means
 from headscope.errors import HeadscopeError
 from headscope.front.run import Run
-from headscope.model.devices import dtype_name, send
+from headscope.model.devices import dtype_name
+from headscope.model.edits import Constant, Edit
 from headscope.model.head import AttentionHead
-from headscope.model.network import Network, Removal
+from headscope.model.network import Network
 from headscope.model.nodes import (
     Head,
     HeadLike,
     HeadsLike,
     LayersLike,
+    Node,
     parse_head,
     parse_heads,
     parse_layers,
+    parse_nodes,
 )
 from headscope.model.projections import HeadWeights
+from headscope.model.rows import check_positions
 from headscope.model.vocabulary import Vocabulary
 from headscope.weights.export import export
 from headscope.weights.families.parts import pruning_record, shape_of
@@ -46,8 +52,9 @@ class Model:
     revision: str | None  # the hub commit
     folder: Path | None  # None for a model that came from memory
     fingerprint: str | None  # changes with the files that were loaded
-    removed: Mapping[Head, str] = field(default_factory=dict)  # head → what replaces it
+    removed: Mapping[str, str] = field(default_factory=dict)  # node → what replaces it
     revision_name: str | None = None  # as it was asked for, such as step1000
+    origin: "Model | None" = None  # of a view: the model without its edits
 
     def __repr__(self) -> str:
         view = f", without {', '.join(self.removed)}" if self.removed else ""
@@ -94,6 +101,21 @@ class Model:
             for number in block.attention.head_numbers
             if (head := Head(layer, number)) not in self.removed
         ]
+
+    @property
+    def edited_nodes(self) -> list[Node]:
+        return [node for edit in self.network.edits for node in edit.nodes]
+
+    @property
+    def W_E(self) -> Tensor:
+        """[vocab, d_model]: each token's vector as it enters the stream, without its position."""
+        embedding, scale = self.network.embedding, self.network.embedding_scale
+        return embedding if scale == 1 else embedding * scale
+
+    @property
+    def W_U(self) -> Tensor:
+        """[d_model, vocab]: from the final norm's output to the logits, before any soft cap."""
+        return self.network.unembedding.T
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -143,6 +165,33 @@ class Model:
             raise HeadscopeError("no head is selected; name some with --layer or --heads")
         return chosen
 
+    def select_nodes(self, nodes: HeadsLike, layer: LayersLike | None = None) -> list[Node]:
+        """The nodes that `--nodes` names within `--layer`, in the order of the forward pass."""
+        layers = range(self.n_layers) if layer is None else parse_layers(layer, self.n_layers)
+        streams = range(self.n_layers + 1) if layer is None else layers
+        kinds = {
+            "heads": [Node.of(head) for head in self.heads if head.layer in layers],
+            "attn": [Node("attn", index) for index in layers],
+            "mlp": [Node("mlp", index) for index in layers],
+            "resid": [Node("resid", index) for index in streams],
+        }
+        chosen: list[Node] = []
+        for node, position in parse_nodes(nodes):
+            if isinstance(node, str):
+                chosen += [x.at(position) for x in kinds[node] if x.name not in self.removed]
+                continue
+            last = self.n_layers - (node.site != "resid")
+            if node.head is not None:
+                self.find(node.name)
+            elif node.layer > last:
+                raise HeadscopeError(
+                    f"{node} is out of range: this model has {node.site}0 to {node.site}{last}"
+                )
+            if layer is not None and node.site != "embed" and node.layer not in layers:
+                raise HeadscopeError(f"{node} is outside --layer {layer}; drop one option")
+            chosen.append(node.at(position))
+        return sorted(dict.fromkeys(chosen), key=lambda node: node.order)
+
     @overload
     def run(self, prompt: str, heads: HeadsLike = ..., *, no_bos: bool = ...) -> Run: ...  # type: ignore[overload-overlap]
     @overload
@@ -161,6 +210,8 @@ class Model:
         prompts, single = as_prompts(prompt)
         chosen = [self.find(head) for head in parse_heads(heads)]
         encoded = [encode_prompt(p, self.tokenizer, not no_bos, "the prompt") for p in prompts]
+        for tokens in encoded:
+            check_positions(self.edited_nodes, [Example(tokens)])
         runs = [
             Run(self.network, tokens, self.tokenizer.labels(tokens), chosen, self.find)
             for tokens in encoded
@@ -171,28 +222,26 @@ class Model:
     def without(
         self, heads: HeadsLike, *, mean_over: Data | None = None, no_bos: bool = False
     ) -> "Model":
-        """A view on the same weights in which `heads` output zero, or their mean over some data."""
-        chosen = [self.find(head) for head in parse_heads(heads)]
-        layers = {head.layer for head in chosen}
-        means, replacement = {}, "zero"
-        if mean_over is not None and chosen:
+        """A view on the same weights in which some nodes give zero, or their mean over some data.
+
+        Args:
+            heads: heads, or any other nodes, such as `"9.9,mlp10@END"`.
+        """
+        nodes, source, replacement = self.select_nodes(heads), None, "zero"
+        if not nodes:
+            return self
+        if mean_over is not None:
             examples = to_examples(mean_over, self.tokenizer, bos=not no_bos)
-            means = head_means(self.network, examples.prompts, layers, Budget.of(self.network))
+            loop = Loop.here(self.network, Budget.of(self.network))
+            source = Constant(means(loop, examples.items, {node.place for node in nodes}))
             replacement = f"mean over {examples.summary} ({examples.record()['sha256'][:12]})"
-        blocks = list(self.network.blocks)
-        for layer in layers:
-            attention, earlier = blocks[layer].attention, blocks[layer].removal
-            named = [[Head(layer, number) in chosen] for number in attention.head_numbers]
-            mask = send(np.array(named), self.device)
-            shape = 2, attention.n_heads, attention.d_head
-            values = means.get(layer, mask.new_zeros(shape, dtype=torch.float32))
-            if earlier is not None:
-                mask, values = mask | earlier.mask, torch.where(mask, values, earlier.values)
-            blocks[layer] = replace(blocks[layer], removal=Removal(mask, values))
+        edits = *self.network.edits, Edit(tuple(nodes), source=source)
+        names = [node.name if node.position is None else str(node) for node in nodes]
         return replace(
             self,
-            network=replace(self.network, blocks=tuple(blocks)),
-            removed={**self.removed, **dict.fromkeys(chosen, replacement)},
+            network=replace(self.network, edits=edits),
+            removed={**self.removed, **dict.fromkeys(names, replacement)},
+            origin=self.origin or self,
         )
 
     def save(self, folder: PathLike, *, dense: bool = False, force: bool = False) -> Path:

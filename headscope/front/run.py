@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from headscope.data.examples import Tokens
-from headscope.errors import HeadscopeError
+from headscope.data.examples import Example, Tokens
 from headscope.model.attention import pattern_of
-from headscope.model.network import Hook, Network, Point, Site
-from headscope.model.nodes import Head, HeadLike, parse_layers
+from headscope.model.network import Cache, Hook, Network
+from headscope.model.nodes import Head, HeadLike, Place, Site, parse_layers
 from headscope.model.rows import Batch, Rows
 
 _KEPT: tuple[Site, ...] = ("q", "k", "v", "out")
@@ -31,7 +30,7 @@ class Run:
         find: Callable[[HeadLike], Head],
     ) -> None:
         self._network, self._find = network, find
-        self._rows = Batch([tokens], network.device).rows()
+        self._rows = Batch([Example(tokens)], network.device).rows()
         self._stored: dict[tuple[Head, Site], Tensor] = {}
         self._divisors: dict[int, Tensor] = {}
         self.tokens: Tensor = self._rows.tokens  # [pos], token ids
@@ -39,7 +38,7 @@ class Run:
         residual = self._store(heads, len(network.blocks))
         self.logits: Tensor = network.logits(network.final_norm(residual[0]))  # [pos, vocab]
         if not self.logits.isfinite().all():
-            raise not_finite(network)
+            raise network.not_finite()
 
     def __repr__(self) -> str:
         return f"Run({len(self.labels)} tokens, heads stored: {', '.join(self.heads) or 'none'})"
@@ -74,7 +73,9 @@ class Run:
         """[pos, d_model]: output @ W_O, what the head adds to the residual stream."""
         name = self._find(head)
         W_O = self._network.blocks[name.layer].writers[self._network.index_of(name)]
-        return self.output(name) @ W_O / self._divisors[name.layer][:, None]
+        written = self.output(name) @ W_O
+        keep = self._network.view_keeps((name.layer, "attn"), self._rows)
+        return written * (keep / self._divisors[name.layer])[:, None]
 
     def pattern(self, head: HeadLike) -> Tensor:
         """[query, key]; each row sums to 1."""
@@ -84,9 +85,20 @@ class Run:
 
     @torch.no_grad()
     def residual(self, layer: int) -> Tensor:
-        """[pos, d_model]: the residual stream that enters a layer. It is computed, not stored."""
-        (index,) = parse_layers([layer], len(self._network.blocks))
+        """[pos, d_model]: the stream that enters a layer; `n_layers` gives the last one.
+
+        It is computed, not stored, as is `mlp`.
+        """
+        count = len(self._network.blocks)
+        (index,) = [count] if layer == count else parse_layers([layer], count)
         return self._network.forward(self._rows, {}, layers=range(index))[0]
+
+    @torch.no_grad()
+    def mlp(self, layer: int) -> Tensor:
+        """[pos, d_model]: what a layer's MLP adds to the residual stream."""
+        (index,), cache = parse_layers([layer], len(self._network.blocks)), Cache()
+        self._network.forward(self._rows, cache.keepers([(index, "mlp")]), layers=range(index + 1))
+        return cache.at((index, "mlp"), self._rows)[0].float()
 
     def _get(self, head: HeadLike, site: Site) -> Tensor:
         name = self._find(head)
@@ -100,26 +112,15 @@ class Run:
             def keep(x: Tensor, rows: Rows) -> Tensor:
                 for head in heads:
                     if head.layer == layer:
-                        own = x[0, :, self._network.index_of(head)]
-                        self._stored[head, site] = own.to(torch.float32, copy=True)
+                        activation = x[0, :, self._network.index_of(head)]
+                        self._stored[head, site] = activation.to(torch.float32, copy=True)
                 if site == "out":
                     self._divisors[layer] = self._network.blocks[layer].divisor(x[0])
                 return x
 
             return keep
 
-        hooks: dict[Point, Hook] = {
+        hooks: dict[Place, Hook] = {
             (head.layer, site): keeper(head.layer, site) for head in heads for site in _KEPT
         }
         return self._network.forward(self._rows, hooks, layers=range(n_layers))
-
-
-def not_finite(network: Network) -> HeadscopeError:
-    if network.embedding.dtype == torch.float32:
-        return HeadscopeError(
-            "the model computed NaN or infinity in float32; its weights are probably damaged"
-        )
-    return HeadscopeError(
-        f"the model overflowed in {network.embedding.dtype} and computed NaN or infinity; "
-        "use --dtype float32"
-    )

@@ -24,10 +24,10 @@ from unittest.mock import patch
 import torch
 
 from headscope.engine.batching import Budget
-from headscope.engine.loop import Task, Worker
+from headscope.engine.loop import Arrays, Unit, Worker
+from headscope.engine.progress import silent
 from headscope.errors import HeadscopeError, first_line, warn
 from headscope.jobs.packing import Packed
-from headscope.jobs.store import Arrays
 from headscope.model.network import Network
 
 _RETRIES = 3
@@ -72,10 +72,10 @@ class _Actor:
     def budget(self) -> Budget:
         return self._worker.budget
 
-    def run(self, name: str, task: Packed) -> tuple[str, Arrays, float]:
+    def run(self, name: str, unit: Packed) -> tuple[str, Arrays, float]:
         start = time.perf_counter()
-        found = task.on(self._worker.network.device)(self._worker)
-        return name, found, time.perf_counter() - start
+        arrays = unit.on(self._worker.network.device)(self._worker, silent)
+        return name, arrays, time.perf_counter() - start
 
 
 @dataclasses.dataclass
@@ -85,7 +85,7 @@ class RayCluster:
     budget: Budget  # of the first worker that was ready
 
     def run(
-        self, names: Sequence[str], task: Callable[[str], Task]
+        self, names: Sequence[str], make: Callable[[str], Unit]
     ) -> Iterator[tuple[str, Arrays]]:
         """Ray restarts a dead actor and retries its unit. One whose machine is gone cannot be
         restarted, so after a long silence idle actors repeat the units that are still out.
@@ -94,10 +94,10 @@ class RayCluster:
         while waiting or out:
             while (waiting or repeats) and self.pool.has_free():
                 out.add(name := waiting.popleft() if waiting else repeats.pop())
-                packed = name, _packed_task(task(name))
+                packed = name, _packed(make(name))
                 self.pool.submit(lambda actor, unit: actor.run.remote(*unit), packed)
             try:
-                name, found, seconds = self.pool.get_next_unordered(_SILENCE_SECONDS + 3 * slowest)
+                name, arrays, seconds = self.pool.get_next_unordered(_SILENCE_SECONDS + 3 * slowest)
             except TimeoutError as error:
                 if type(error) is not TimeoutError:  # a worker's own
                     raise
@@ -107,12 +107,12 @@ class RayCluster:
             if name in out:
                 out.remove(name)
                 repeats.discard(name)
-                yield name, found
+                yield name, arrays
 
 
-def _packed_task(task: Task) -> Packed:
+def _packed(unit: Unit) -> Packed:
     try:
-        return Packed.of(task)
+        return Packed.of(unit)
     except (TypeError, pickle.PicklingError) as error:
         raise HeadscopeError(
             f"the metric cannot be sent to Ray's workers ({first_line(error)}); make it use only "

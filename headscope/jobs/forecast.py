@@ -1,20 +1,17 @@
 """What a sweep would take, from one timed piece of it."""
 
 import time
-from dataclasses import replace
 
 import psutil
 import torch
 
 from headscope.engine.experiment import Experiment
-from headscope.engine.layout import fed_length
-from headscope.engine.loop import Executor
+from headscope.engine.loop import Loop
 from headscope.engine.progress import silent
-from headscope.engine.readout import Readout
-from headscope.engine.replacements import Mean, Zero
-from headscope.engine.shard import Shard
-from headscope.engine.sweep import Method, exactly
+from headscope.engine.shard import Method, Shard, exactly
+from headscope.engine.sweep import lengths_of, schedule
 from headscope.model.devices import fetch
+from headscope.model.edits import Edit
 from headscope.model.network import Network
 
 _BYTES_PER_RESULT = 160  # for a variant and an example: its sums, and its row of `per_example`
@@ -35,36 +32,34 @@ def forward_flops(network: Network, length: int) -> list[float]:
 
 @torch.no_grad()
 def forecast(
-    executor: Executor, experiment: Experiment, method: Method, verified: int
+    loop: Loop, experiment: Experiment, method: Method, verified: int, takes_means: bool
 ) -> dict[str, float]:
     """The work, and estimates of its memory and its time in this one process."""
-    network, budget, variants = executor.worker.network, executor.worker.budget, experiment.variants
-    shards, groups = executor.plan.units(experiment, method)
-    lengths = [fed_length(example, experiment.metric) for example in experiment.examples]
+    network, budget, variants = loop.worker.network, loop.worker.budget, experiment.variants
+    (shards, groups), lengths = schedule(loop.plan, experiment, method), lengths_of(experiment)
     size = sum(lengths[index] for index in shards[0])
     layers = forward_flops(network, max(lengths))
-    takes_means = isinstance(experiment.replacement, Mean)
-    trial = replace(experiment, replacement=Zero()) if takes_means else experiment
 
     start = time.perf_counter()
-    shard = Shard(network, Readout(network.unembedding, network.logit_cap), trial, shards[0])
+    shard = Shard(loop.worker, experiment, shards[0])
     unembedding = 2 * network.unembedding.numel() * shard.scorer.normalizes
 
-    def flops(index: int) -> float:
-        rows, scored = shard.live(variants[index].position)
-        return rows.count * sum(layers[variants[index].first_layer :]) + scored.count * unembedding
+    def flops(variant: Edit) -> float:
+        rows, scored = shard.live(variant.start.positions)
+        return rows.count * sum(layers[variant.start.layer :]) + scored.count * unembedding
 
-    each = [flops(index) for index in range(len(variants))]
+    each, timed = [*map(flops, variants)], variants
     plain = size * sum(layers) + shard.layout.rows.count * unembedding
-    setup = plain + size * sum(layers) * (not isinstance(trial.replacement, Zero))
+    setup = plain + size * sum(layers) * (shard.supply.source is not None)
     if method is exactly:
-        timed = groups[len(groups) // 2][: budget.variants(len(shards[0]), size)]
-        shard.wanted = [variants[index] for index in timed]
-        measured, work = setup + sum(each[index] for index in timed), setup + sum(each)
+        timed = [
+            variants[i] for i in groups[len(groups) // 2][: budget.variants(len(shards[0]), size)]
+        ]
+        measured, work = setup + sum(map(flops, timed)), setup + sum(each)
     else:
         measured = setup + plain * (_ESTIMATE_PASSES - 1)
         work = measured + (setup + verified * sum(each) / len(each)) * bool(verified)
-    fetch(method(shard, budget, silent)[1])
+    fetch(method(shard, timed, silent)[1])
     rate = measured / (time.perf_counter() - start)
 
     total = (work + size * sum(layers) * takes_means) * sum(lengths) / size

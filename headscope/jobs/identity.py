@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from headscope.data.examples import Examples
-from headscope.engine.metrics import Metric
+from headscope.engine.loop import digest
+from headscope.engine.metrics import Metric, UsersMetric
 from headscope.front.model import Model
-from headscope.jobs.store import digest
 from headscope.model.devices import send
 from headscope.weights.export import stored_tensors
 
@@ -45,9 +45,9 @@ def _recipe(function: Any, seen: set[Any]) -> list[Any]:
     return [code.co_code.hex(), code.co_names, *(_recipe(value, seen) for value in values)]
 
 
-def metric_signature(metric: Metric, examples: Examples, model: Model) -> str | None:
+def _metric_signature(metric: Metric, examples: Examples, model: Model) -> str | None:
     """A name may stay while a function changes, so take its code and its value on fixed input."""
-    if metric.function is None:
+    if not isinstance(metric, UsersMetric):
         return None
     tokens, rng = examples.items[0].tokens, np.random.default_rng(0)
     noise = rng.standard_normal((len(tokens), model.tokenizer.n_tokens), np.float32)
@@ -58,7 +58,9 @@ def metric_signature(metric: Metric, examples: Examples, model: Model) -> str | 
     return f"{value:.4g} on a probe, by code {code[:8]}"
 
 
-def identity_of(model: Model, run: dict[str, Any], signature: str | None) -> dict[str, Any]:
+def identity_of(
+    model: Model, run: dict[str, Any], metric: Metric, examples: Examples
+) -> dict[str, Any]:
     """What a resumed run must share with the first, under names fit for a message."""
     # The same weights under another config are another model.
     settings = [
@@ -84,5 +86,5 @@ def identity_of(model: Model, run: dict[str, Any], signature: str | None) -> dic
             if name not in _FREE_TO_CHANGE
         },
         "--seed": run["seed"],
-        "the metric's value": signature,
+        "the metric's value": _metric_signature(metric, examples, model),
     }

@@ -3,10 +3,10 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import filelock
 import numpy as np
@@ -14,22 +14,16 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from headscope.data.writing import PathLike, whole_file
+from headscope.engine.loop import Arrays, Sink, digest
 from headscope.errors import HeadscopeError, first_line
 
 FORMAT_VERSION = 1
-Arrays: TypeAlias = dict[str, NDArray[Any]]
 _MANIFEST, _LOCK, _SCRATCH = "run.json", "lock", ".headscope-*.part"
 
 
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-
-
-class Store:
-    """Without a folder, it keeps nothing."""
-
-    def __init__(self, folder: Path | None = None, manifest: Mapping[str, Any] | None = None):
-        self.folder, self.manifest = folder, dict(manifest or {})
+class Store(Sink):
+    def __init__(self, folder: Path, manifest: Mapping[str, Any]) -> None:
+        self.folder, self.manifest = folder, dict(manifest)
 
     def _checksum(self, name: str, arrays: Arrays) -> NDArray[np.uint8]:
         """Covers the run and the name too, so a unit from elsewhere counts as damaged."""
@@ -41,8 +35,6 @@ class Store:
 
     def get(self, name: str) -> Arrays | None:
         """None for a unit that is missing or damaged."""
-        if self.folder is None:
-            return None
         try:
             arrays = safetensors.numpy.load(
                 (self.folder / "units" / f"{name}.safetensors").read_bytes()
@@ -53,18 +45,15 @@ class Store:
         return arrays if np.array_equal(checksum, self._checksum(name, arrays)) else None
 
     def every(self, prefix: str) -> Iterator[Arrays]:
-        files = (self.folder / "units").glob(f"{prefix}*.safetensors") if self.folder else ()
+        files = (self.folder / "units").glob(f"{prefix}*.safetensors")
         return filter(None, (self.get(file.stem) for file in files))
 
     def put(self, name: str, arrays: Arrays) -> None:
-        if self.folder is not None:
-            arrays = {key: np.ascontiguousarray(array) for key, array in arrays.items()}
-            sealed = {**arrays, "sha256": self._checksum(name, arrays)}
-            self.write(f"units/{name}.safetensors", safetensors.numpy.save(sealed))
+        arrays = {key: np.ascontiguousarray(array) for key, array in arrays.items()}
+        sealed = {**arrays, "sha256": self._checksum(name, arrays)}
+        self.write(f"units/{name}.safetensors", safetensors.numpy.save(sealed))
 
     def write(self, name: str, contents: bytes) -> None:
-        if self.folder is None:
-            return
         try:
             with whole_file(self.folder / name) as stream:
                 stream.write(contents)
@@ -79,9 +68,8 @@ class Store:
         """Twice, so that one damaged file never costs the whole folder."""
         sealed = json.dumps({**self.manifest, "sha256": digest(self.manifest)}).encode()
         self.write(_MANIFEST, sealed)
-        if self.folder is not None:
-            with contextlib.suppress(OSError):  # the next write reports it
-                (self.folder / "units").mkdir(exist_ok=True)
+        with contextlib.suppress(OSError):  # the next write reports it
+            (self.folder / "units").mkdir(exist_ok=True)
         self.write(f"units/{_MANIFEST}", sealed)
 
     def settled(self, key: str, value: Any) -> Any:
@@ -90,12 +78,6 @@ class Store:
             self.manifest[key] = value
             self.write_manifest()
         return self.manifest[key]
-
-    def remembered(self, kind: str, key: object, work: Callable[[], Arrays]) -> Arrays:
-        name = f"{kind}-{digest(key)[:16]}"
-        if (found := self.get(name)) is None:
-            self.put(name, found := work())
-        return found
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

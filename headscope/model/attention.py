@@ -116,6 +116,6 @@ def attend(
         mixed = mix(part)
         if outputs is None:  # filled in place: parts kept between patterns would fragment the heap
             outputs = mixed.new_empty(len(mixed), queries.count, *mixed.shape[2:])
-        outputs.index_copy_(1, part.places_in(queries), mixed)
+        outputs.index_copy_(1, part.indices_in(queries), mixed)
     assert outputs is not None
     return outputs

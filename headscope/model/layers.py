@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -34,6 +35,10 @@ class Linear:
         if weight.dtype != torch.float32 and weight.is_cpu and not _cpu_multiplies(weight.dtype):
             weight, bias = weight.float(), bias.float()
         return F.linear(x.to(weight.dtype), weight.T, bias if self.has_bias else None)
+
+
+# Applies a linear map. A block leaves this to its caller, which may refit or approximate it.
+Multiply: TypeAlias = Callable[[Linear, Tensor], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,9 +137,6 @@ class MLP:
     down: Linear
     gate: Linear | None = None
 
-    def hidden(self, x: Tensor) -> Tensor:
-        activate = ACTIVATIONS[self.activation]
-        return activate(self.up(x)) if self.gate is None else activate(self.gate(x)) * self.up(x)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.hidden(x))
+    def __call__(self, x: Tensor, multiply: Multiply = Linear.__call__) -> Tensor:
+        hidden = ACTIVATIONS[self.activation](multiply(self.gate or self.up, x))
+        return multiply(self.down, hidden if self.gate is None else hidden * multiply(self.up, x))

@@ -1,38 +1,24 @@
 """The one forward pass, which every model family and every experiment runs."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
+from headscope.errors import HeadscopeError
 from headscope.model.attention import attend
-from headscope.model.layers import MLP, Norm, soft_cap
-from headscope.model.nodes import Head
+from headscope.model.edits import Edit, apply, keep_of
+from headscope.model.layers import MLP, Linear, Multiply, Norm, soft_cap
+from headscope.model.nodes import Head, Node, Place, Site
 from headscope.model.projections import Attention
 from headscope.model.rows import Rows
 
-# "residual" is a block's input, and "out" the heads' outputs before the output projection.
-Site: TypeAlias = Literal["residual", "q", "k", "v", "pattern", "out", "mlp"]
-Point: TypeAlias = tuple[int, Site]
 # Gets an activation and the rows it holds, and returns the activation to go on with.
 Hook: TypeAlias = Callable[[Tensor, Rows], Tensor]
-Hooks: TypeAlias = Mapping[Point, Hook]
-
-
-def constant_outputs(values: Tensor, rows: Rows) -> Tensor:
-    """[2, head, d_head], for the first position and for the others → [1, row, head, d_head]."""
-    return values.index_select(0, rows.positions.clamp(max=1))[None]
-
-
-@dataclass(frozen=True, eq=False)
-class Removal:
-    """The heads that a view has switched off in one layer, and what they output instead."""
-
-    mask: Tensor  # [head, 1]
-    values: Tensor  # [2, head, d_head]
+Hooks: TypeAlias = Mapping[Place, Hook]
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +30,6 @@ class Block:
     parallel: bool = False  # the MLP reads the block's input, not what attention made of it
     after_attention: Norm | None = None  # with these norms, heads do not add up linearly
     after_mlp: Norm | None = None
-    removal: Removal | None = None
 
     def project(self, residual: Tensor, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
         return self.attention.project(self.attention_norm(residual), rows.positions)
@@ -53,12 +38,15 @@ class Block:
         self,
         residual: Tensor,
         attention_output: Tensor,
-        on_mlp: Callable[[Tensor], Tensor] = lambda x: x,
+        visit: Callable[[Site, Tensor], Tensor] = lambda site, x: x,
+        multiply: Multiply = Linear.__call__,
     ) -> Tensor:
-        if self.parallel:  # added in transformers' order, since Pythia magnifies any rounding
-            return on_mlp(self.mlp(self.mlp_norm(residual))).float() + attention_output + residual
-        middle = residual + normed(attention_output, self.after_attention)
-        return middle + on_mlp(normed(self.mlp(self.mlp_norm(middle)), self.after_mlp))
+        attention = visit("attn", normed(attention_output, self.after_attention))
+        middle = residual if self.parallel else residual + attention
+        mlp = self.mlp(self.mlp_norm(visit("mlp_in", middle)), multiply)
+        mlp = visit("mlp", normed(mlp, self.after_mlp))
+        # Added in transformers' order, since Pythia magnifies any rounding.
+        return mlp.float() + attention + residual if self.parallel else middle + mlp
 
     @property
     def writers(self) -> Tensor:
@@ -81,21 +69,24 @@ def normed(x: Tensor, norm: Norm | None) -> Tensor:
 class Cache:
     """Activations kept from one pass, each as [1, row, …] with the rows it holds."""
 
-    kept: dict[Point, tuple[Tensor, Rows]] = field(default_factory=dict)
+    kept: dict[Place, tuple[Tensor, Rows]] = field(default_factory=dict)
 
-    def keepers(self, points: Iterable[Point]) -> dict[Point, Hook]:
-        return {point: partial(self._keep, point) for point in points}
+    def keepers(self, places: Iterable[Place], after: Hooks | None = None) -> dict[Place, Hook]:
+        """Hooks that fill this cache. They include the hooks `after`, and keep what those give."""
+        edits = after or {}
+        return {**edits, **{place: partial(self._keep, place, edits) for place in places}}
 
-    def _keep(self, point: Point, x: Tensor, rows: Rows) -> Tensor:
-        self.kept[point] = x.contiguous(), rows  # a view of k would hold q and v too
+    def _keep(self, place: Place, after: Hooks, x: Tensor, rows: Rows) -> Tensor:
+        x = _hooked(after, place, x, rows)
+        self.kept[place] = x.contiguous(), rows  # a view of k would hold q and v too
         return x
 
-    def at(self, point: Point, rows: Rows) -> Tensor:
-        return rows.take(*self.kept[point])
+    def at(self, place: Place, rows: Rows) -> Tensor:
+        return rows.take(*self.kept[place])
 
-    def around(self, point: Point, x: Tensor, rows: Rows) -> Tensor:
+    def around(self, place: Place, x: Tensor, rows: Rows) -> Tensor:
         """Keys or values as a grid: `x` at `rows`, and what was kept everywhere else."""
-        kept, everywhere = self.kept[point]
+        kept, everywhere = self.kept[place]
         return everywhere.as_keys(rows.put(x, everywhere, kept))
 
 
@@ -108,6 +99,7 @@ class Network:
     unembedding: Tensor  # [vocab, d_model]
     embedding_scale: float = 1.0
     logit_cap: float | None = None
+    edits: tuple[Edit, ...] = ()  # of a view; every pass applies them, in order
 
     @property
     def device(self) -> torch.device:
@@ -120,6 +112,36 @@ class Network:
     def index_of(self, head: Head) -> int:
         """Where a head sits on its layer's head axis."""
         return self.blocks[head.layer].attention.head_numbers.index(head.head)
+
+    def heads_of(self, layer: int) -> tuple[int, ...]:
+        return self.blocks[layer].attention.head_numbers if layer < len(self.blocks) else ()
+
+    def reaches(self, sender: Node, receiver: Node) -> bool:
+        """Whether the stream that `receiver` reads holds what `sender` wrote."""
+        if sender.site == "embed" or sender.layer != receiver.layer:
+            return sender.layer <= receiver.layer
+        in_series = not self.blocks[sender.layer].parallel
+        return in_series and sender.site != "mlp" and receiver.site == "mlp_in"
+
+    def hooks_for(self, edits: Sequence[Edit]) -> dict[Place, Hook]:
+        """Hooks that run these edits side by side, each as a variant."""
+        places = {place for edit in edits for place in edit.places}
+        return {place: partial(apply, edits, place, self.heads_of(place[0])) for place in places}
+
+    def viewed(self, place: Place, x: Tensor, rows: Rows) -> Tensor:
+        """`x` under the view's edits."""
+        for edit in self.edits:
+            if place in edit.places:
+                x = apply([edit], place, self.heads_of(place[0]), x, rows)
+        return x
+
+    def view_keeps(self, place: Place, rows: Rows) -> Tensor | float:
+        """[row]: the share of a layer's write, or of the stream, that the view lets through."""
+        keep: Tensor | float = 1.0
+        for edit in self.edits:
+            if place in edit.places:
+                keep = keep * keep_of([edit], place, (), rows)[0, :, 0]
+        return keep
 
     def with_attention(self, layers: Mapping[int, Attention]) -> "Network":
         blocks = [
@@ -162,23 +184,26 @@ class Network:
         The last layer runs only at `outputs`, a subset of `rows`.
         """
         layers = range(len(self.blocks)) if layers is None else layers
+        outputs = outputs or rows
         if cache is None:
-            residual = self.embed(rows)
+            residual = self.viewed((0, "resid"), self.embed(rows), rows)
         else:
-            residual = cache.at((layers.start, "residual"), rows)
+            residual = cache.at((layers.start, "resid"), rows if layers else outputs)
         for layer in layers:
-            block = self.blocks[layer]
-            queries = outputs if outputs is not None and layer == layers[-1] else rows
-            residual = _hooked(hooks, (layer, "residual"), residual, rows)
+            block, queries = self.blocks[layer], outputs if layer == layers[-1] else rows
+            residual = _hooked(hooks, (layer, "resid"), residual, rows)
             if cache is not None and layer in frozen:
                 heads = cache.at((layer, "out"), queries)
             else:
                 heads = self.heads(layer, residual, rows, queries, hooks, cache)
-            heads = _hooked(hooks, (layer, "out"), heads, queries)
-            on_mlp = partial(_hooked, hooks, (layer, "mlp"), rows=queries)
-            residual = queries.take(residual, rows)
-            residual = block.finish(residual, block.attention.write(heads), on_mlp)
-        return residual
+            written = block.attention.write(_hooked(hooks, (layer, "out"), heads, queries))
+            visit = partial(self._visit, hooks, layer, queries)
+            residual = block.finish(queries.take(residual, rows), written, visit)
+            residual = self.viewed((layer + 1, "resid"), residual, queries)
+        return _hooked(hooks, (layers.stop, "resid"), residual, outputs)
+
+    def _visit(self, hooks: Hooks, layer: int, rows: Rows, site: Site, x: Tensor) -> Tensor:
+        return _hooked(hooks, (layer, site), self.viewed((layer, site), x, rows), rows)
 
     def heads(
         self,
@@ -200,11 +225,18 @@ class Network:
         else:
             k, v = cache.around((layer, "k"), k, rows), cache.around((layer, "v"), v, rows)
         heads = attend(q, k, v, queries, block.attention.scoring, hooks.get((layer, "pattern")))
-        if block.removal is not None:
-            instead = constant_outputs(block.removal.values, queries).to(heads.dtype)
-            heads = torch.where(block.removal.mask, instead, heads)
-        return heads
+        return self.viewed((layer, "out"), heads, queries)
+
+    def not_finite(self) -> HeadscopeError:
+        if self.embedding.dtype == torch.float32:
+            return HeadscopeError(
+                "the model computed NaN or infinity in float32; its weights are probably damaged"
+            )
+        return HeadscopeError(
+            f"the model overflowed in {self.embedding.dtype} and computed NaN or infinity; "
+            "use --dtype float32"
+        )
 
 
-def _hooked(hooks: Hooks, point: Point, x: Tensor, rows: Rows) -> Tensor:
-    return hooks[point](x, rows) if point in hooks else x
+def _hooked(hooks: Hooks, place: Place, x: Tensor, rows: Rows) -> Tensor:
+    return hooks[place](x, rows) if place in hooks else x

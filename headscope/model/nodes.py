@@ -1,16 +1,25 @@
-"""Names of heads and layers, as users type them."""
+"""Named places in a model, as users type them and as results print them."""
 
 import re
 from collections.abc import Iterable
-from typing import Any, Self, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Literal, Self, TypeAlias, get_args
 
 from headscope.errors import HeadscopeError, is_whole
 
 HeadLike: TypeAlias = str | tuple[int, int]
 HeadsLike: TypeAlias = HeadLike | Iterable[HeadLike]
 LayersLike: TypeAlias = int | str | Iterable[int]
+# In a layer's order. "out" is the heads' outputs before the output projection; "attn" and "mlp"
+# are what each half of the layer adds to the stream, and "mlp_in" is the stream that the MLP reads.
+Site: TypeAlias = Literal["resid", "q", "k", "v", "pattern", "out", "attn", "mlp_in", "mlp"]
+Place: TypeAlias = tuple[int, Site]  # one activation of the forward pass
+Position: TypeAlias = int | str | None  # from 0, from the end if negative, named, or all
+HEAD_SITES: tuple[Site, ...] = ("out", "q", "k", "v", "pattern")
+KINDS = ("heads", "mlp", "attn", "resid")
 
-_HEAD = re.compile(r"(\d{1,6})\.(\d{1,6})|L(\d{1,6})\.?H(\d{1,6})", re.IGNORECASE)
+_HEAD = re.compile(r"a?(\d{1,6})\.h?(\d{1,6})|L(\d{1,6})\.?H(\d{1,6})", re.IGNORECASE)
+_WHOLE_LAYER = re.compile(r"(mlp|m|attn|resid)(\d{1,6})")
 _LAYERS = re.compile(r"(\d{1,6})(?:\s*[-–]\s*(\d{1,6}))?")
 
 
@@ -47,6 +56,43 @@ class Head(str):
         return not self < other
 
 
+@dataclass(frozen=True)
+class Node:
+    """An activation, at all positions or at one. With no `head`, a head's site means all heads."""
+
+    site: Site | Literal["embed"]
+    layer: int = 0
+    head: int | None = None
+    position: Position = None
+
+    @classmethod
+    def of(cls, head: Head, site: Site = "out") -> Self:
+        return cls(site, head.layer, head.head)
+
+    @property
+    def place(self) -> Place:
+        return self.layer, "resid" if self.site == "embed" else self.site
+
+    @property
+    def name(self) -> str:
+        """Without its position, or a head's site."""
+        if self.head is not None:
+            return Head(self.layer, self.head)
+        return "embed" if self.site == "embed" else f"{self.site.removesuffix('_in')}{self.layer}"
+
+    @property
+    def order(self) -> tuple[int, int, int]:
+        """In the forward pass."""
+        return self.layer, ["embed", *get_args(Site)].index(self.site), self.head or 0
+
+    def at(self, position: Position) -> Self:
+        return replace(self, position=position)
+
+    def __str__(self) -> str:
+        site = f":{self.site}" * (self.head is not None and self.site != "out")
+        return f"{self.name}{site}" + f"@{self.position}" * (self.position is not None)
+
+
 def _is_pair(value: object) -> bool:
     return isinstance(value, tuple | list) and len(value) == 2 and all(map(is_whole, value))
 
@@ -62,7 +108,12 @@ def parse_head(value: object) -> Head:
         raise HeadscopeError(
             f"head {value!r} is a float, which cannot tell 5.1 from 5.10; put it in quotes"
         )
-    raise HeadscopeError(f"cannot read {value!r} as a head; write layer.head, like 5.1, or L5H1")
+    hint = "; other nodes and positions go in --nodes" * bool(
+        re.match(r"(?i)m\d|mlp|attn|resid|embed|.*@", str(value))
+    )
+    raise HeadscopeError(
+        f"cannot read {value!r} as a head; write layer.head, like 5.1, or L5H1{hint}"
+    )
 
 
 def parse_heads(value: HeadsLike) -> list[Head]:
@@ -84,21 +135,67 @@ def _parts(value: HeadsLike) -> Iterable[object]:
     return value
 
 
-def parse_receivers(value: HeadsLike, every_site: bool = False) -> list[tuple[Head, Any]]:
-    """Inputs of heads. A head with no site stands for all three, if `every_site` allows that.
+def parse_position(value: object) -> int | str:
+    if is_whole(value) or re.fullmatch(r"-?\d{1,9}", str(value)):
+        return int(str(value))
+    if isinstance(value, str) and re.fullmatch(r"\w+", value):
+        return value
+    raise HeadscopeError(
+        f"cannot read {value!r} as a position; write a name like END, 3 for the third token after "
+        "the start token, or -1 for the prompt's last"
+    )
 
-    >>> parse_receivers("9.9:q, 5.5:kv")
-    [('9.9', 'q'), ('5.5', 'k'), ('5.5', 'v')]
+
+def _parse_node(name: object) -> Node | str:
+    word = name.strip().lower() if isinstance(name, str) else ""
+    if word in KINDS:
+        return word
+    if word in ("embed", "input"):
+        return Node("embed")
+    if match := _WHOLE_LAYER.fullmatch(word):
+        sites: dict[str, Site] = {"attn": "attn", "resid": "resid"}
+        return Node(sites.get(match[1], "mlp"), int(match[2]))
+    if isinstance(name, str) and not _HEAD.fullmatch(word):
+        raise HeadscopeError(
+            f"cannot read {name!r} as a node; write a head like 5.1, mlp5, attn5, resid5, embed, "
+            f"or one of {', '.join(KINDS)} for all of that kind"
+        )
+    return Node.of(parse_head(name))
+
+
+def parse_nodes(value: HeadsLike) -> list[tuple[Node | str, Position]]:
+    """Each node, or one of `KINDS`, with its position.
+
+    >>> [(str(node), position) for node, position in parse_nodes("L9H9@END, m0, resid@-1")]
+    [('9.9', 'END'), ('mlp0', None), ('resid', -1)]
+    """
+    split = (p.partition("@") if isinstance(p, str) else (p, "", "") for p in _parts(value))
+    return [
+        (_parse_node(name), parse_position(position.strip()) if at else None)
+        for name, at, position in split
+    ]
+
+
+def parse_receivers(value: HeadsLike, every_site: bool = False) -> list[Node]:
+    """Inputs of heads and MLPs. A head with no site stands for all three, with `every_site`.
+
+    >>> [*map(str, parse_receivers("9.9:q, 5.5:kv, mlp3"))]
+    ['9.9:q', '5.5:k', '5.5:v', 'mlp3']
     """
     receivers = []
     for part in _parts(value):
-        name, _, sites = part.partition(":") if isinstance(part, str) else (part, "", "")
-        head, sites = parse_head(name), sites.lower() or "qkv" * every_site
-        if not sites or set(sites) - set("qkv"):
+        if match := re.fullmatch(r"(?i)\s*(?:mlp|m)(\d{1,6})\s*", str(part)):
+            receivers.append(Node("mlp_in", int(match[1])))
+            continue
+        name, _, letters = part.partition(":") if isinstance(part, str) else (part, "", "")
+        if isinstance(name, str) and not _HEAD.fullmatch(name.strip()):
+            raise HeadscopeError(f"cannot read {part!r} as an input; write one like 5.5:k or mlp5")
+        head, letters = parse_head(name), letters.lower() or "qkv" * every_site
+        if not letters or set(letters) - set("qkv"):
             raise HeadscopeError(
                 f"cannot read {part!r} as a head's input; write {head}:q, {head}:k or {head}:v"
             )
-        receivers += [(head, site) for site in sites]
+        receivers += [Node.of(head, site) for x in letters for site in HEAD_SITES if site == x]
     if not receivers:
         raise HeadscopeError("no head's input is named; write one like 5.5:k")
     return list(dict.fromkeys(receivers))

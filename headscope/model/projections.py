@@ -11,7 +11,7 @@ from torch import Tensor
 
 from headscope.model.attention import Scoring
 from headscope.model.devices import send
-from headscope.model.layers import Linear, Norm, Rotary
+from headscope.model.layers import Linear, Multiply, Norm, Rotary
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,18 +47,20 @@ class Attention:
     def _per_query(self, x: Tensor) -> Tensor:
         return x if self.n_kv_heads == self.n_heads else x.index_select(-2, self._sources)
 
-    def project(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def project(
+        self, x: Tensor, positions: Tensor, multiply: Multiply = Linear.__call__
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v as attention reads them. Each query head gets its own copy of k and v."""
-        q, k, v = self._split(self.qkv(x))
+        q, k, v = self._split(multiply(self.qkv, x))
         if self.qk_norms is not None:
             q, k = self.qk_norms[0](q.float()), self.qk_norms[1](k.float())
         if self.rotary is not None:
             q, k = self.rotary(q, positions[:, None]), self.rotary(k, positions[:, None])
         return q.to(v.dtype), self._per_query(k.to(v.dtype)), self._per_query(v)
 
-    def write(self, outputs: Tensor) -> Tensor:
+    def write(self, outputs: Tensor, multiply: Multiply = Linear.__call__) -> Tensor:
         """The output projection of the heads' outputs […, head, d_head], with its bias."""
-        return self.out(outputs.flatten(-2))
+        return multiply(self.out, outputs.flatten(-2))
 
     @property
     def W_O(self) -> Tensor:

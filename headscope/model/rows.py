@@ -5,7 +5,7 @@ no padding, and no tokens that an edit cannot reach. Attention alone needs the `
 grid. All bookkeeping is done on the host, so the device is never waited for.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TypeAlias
 
@@ -14,11 +14,38 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from headscope.data.examples import Tokens
+from headscope.data.examples import Example, Tokens
+from headscope.errors import HeadscopeError
 from headscope.model.devices import send
+from headscope.model.nodes import Node
 
 Ints: TypeAlias = NDArray[np.int64]
 Bools: TypeAlias = NDArray[np.bool_]
+
+
+def slot_of(position: int | str, example: Example) -> int:
+    """Where a position is in one prompt; −1 if the prompt is too short to have it."""
+    length = len(example.tokens)
+    if isinstance(position, int):
+        return position % length if -length <= position < length else -1
+    named = {**example.named, "END": length - 1}
+    if position not in named:
+        raise HeadscopeError(
+            f"{example.origin or 'the data'} has no position named {position}; use one of "
+            f"{', '.join(named)}, or a number"
+        )
+    return named[position]
+
+
+def check_positions(nodes: Iterable[Node], examples: Sequence[Example]) -> None:
+    """A name must be in every prompt, and a number in at least one."""
+    for node in {node.position: node for node in nodes}.values():
+        if node.position is not None and max(slot_of(node.position, e) for e in examples) < 0:
+            longest = max(len(example.tokens) for example in examples)
+            raise HeadscopeError(
+                f"the position of {node} is out of range: the longest prompt has positions 0 to "
+                f"{longest - 1}, or -{longest} to -1"
+            )
 
 
 class Batch:
@@ -30,17 +57,21 @@ class Batch:
 
     def __init__(
         self,
-        prompts: Sequence[Tokens],
+        examples: Sequence[Example],
         device: torch.device,
+        lengths: Sequence[int] | None = None,
         branches: Sequence[Sequence[Tokens]] | None = None,
     ) -> None:
+        """`lengths` says how much of each prompt is fed; by default, all of it."""
+        self.examples, ends = examples, lengths or [len(example.tokens) for example in examples]
+        prompts = [example.tokens[:end] for example, end in zip(examples, ends, strict=True)]
         branches = branches or [()] * len(prompts)
         self.device = device
         self.prompt_lengths = np.array([len(prompt) for prompt in prompts])
-        lengths = self.prompt_lengths + [sum(map(len, tails)) for tails in branches]
-        self.size, self.width = len(prompts), int(lengths.max())
+        totals = self.prompt_lengths + [sum(map(len, tails)) for tails in branches]
+        self.size, self.width = len(prompts), int(totals.max())
         self.slots = np.arange(self.width)
-        self.real: Bools = self.slots < lengths[:, None]
+        self.real: Bools = self.slots < totals[:, None]
         self.tokens: Ints = np.zeros(self.real.shape, np.int64)
         self.positions: Ints = np.zeros_like(self.tokens)
         self.branch: Ints = np.zeros_like(self.tokens)  # 0 is the prompt
@@ -54,6 +85,9 @@ class Batch:
 
     def rows(self) -> "Rows":
         return Rows(self, self.real)
+
+    def slots_of(self, position: int | str) -> Ints:
+        return np.array([slot_of(position, example) for example in self.examples])
 
 
 class Rows:
@@ -80,14 +114,19 @@ class Rows:
         return send(self.host(self.batch.positions), self.batch.device)
 
     @cached_property
-    def _cells(self) -> Tensor:
+    def cells(self) -> Tensor:
         return send(self.example * self.batch.width + self.slot, self.batch.device)
 
     @cached_property
     def _seats(self) -> Tensor:
         return send(self.example * self.depth + self._seat, self.batch.device)
 
-    def places_in(self, outer: "Rows") -> Tensor:
+    def at(self, position: int | str) -> Bools:
+        """Which of these rows are at a position of their prompt."""
+        there: Bools = self.slot == self.batch.slots_of(position)[self.example]
+        return there
+
+    def indices_in(self, outer: "Rows") -> Tensor:
         return send(np.flatnonzero(self.chosen[outer.chosen]), self.batch.device)
 
     def in_parts(self, depth: int) -> Iterator["Rows"]:
@@ -104,18 +143,18 @@ class Rows:
         """These rows of `x`, which holds the rows `outer`."""
         if self.count == outer.count:
             return x
-        return x.index_select(1, self.places_in(outer))
+        return x.index_select(1, self.indices_in(outer))
 
     def put(self, x: Tensor, outer: "Rows", others: Tensor) -> Tensor:
         """The rows `outer`: these from `x`, the rest from `others`."""
         if self.count == outer.count:
             return x
         others = others.expand(len(x), *others.shape[1:])
-        return others.index_copy(1, self.places_in(outer), x)
+        return others.index_copy(1, self.indices_in(outer), x)
 
     def as_keys(self, x: Tensor) -> Tensor:
         """[variant, row, …] → [variant, batch, key, …], each row in its own cell."""
-        return self._spread(x, self._cells, self.batch.width)
+        return self._spread(x, self.cells, self.batch.width)
 
     def as_queries(self, x: Tensor) -> Tensor:
         """[variant, row, …] → [variant, batch, query, …], each example's rows moved left."""

@@ -19,7 +19,8 @@ from headscope.errors import HeadscopeError, require_count
 from headscope.model.devices import in_units
 from headscope.model.nodes import Head, HeadLike, parse_head, parse_heads
 from headscope.page.patterns import Patterns
-from headscope.results.base import FIGURE_SUFFIXES, Result, head_names
+from headscope.results.base import FIGURE_SUFFIXES, Result
+from headscope.results.rows import row_names
 from headscope.results.sheet import Sheet, Table, number
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ class Report(Result):
 
     @property
     def _heads(self) -> list[Head]:
-        return parse_heads(head_names(self.df))
+        return parse_heads(row_names(self.df))
 
     def _precision(self) -> str:
         patterns = self._patterns
@@ -83,7 +84,7 @@ class Report(Result):
                 number(row["effect"], sign="+"),
                 ", ".join(row["roles"]),
             ]
-            for name, row in zip(head_names(shown), shown.to_dict("records"), strict=True)
+            for name, row in zip(row_names(shown), shown.to_dict("records"), strict=True)
         ]
         note = "use .save('heads.html') for the page"
         if self._saved:

@@ -7,11 +7,12 @@ import pandas as pd
 
 from headscope.errors import HeadscopeError, warn
 from headscope.front.model import Model
-from headscope.results.base import Result, head_names
+from headscope.results.base import Result
 from headscope.results.detection import Detection
 from headscope.results.effects import Effects
 from headscope.results.files import records
 from headscope.results.pruning import Pruning
+from headscope.results.rows import row_names
 
 _MOST_POSITIONS = 8
 
@@ -22,7 +23,7 @@ def _measure(
     """`columns` names the value, and then its bounds."""
     values = ([*row.values()] for row in records(rows[list(columns)]))
     signed = bool((rows[columns[0]] < 0).any())
-    by_head = dict(zip(head_names(rows), values, strict=True))
+    by_head = dict(zip(row_names(rows), values, strict=True))
     return {"name": name, "kind": kind, "signed": signed, "values": by_head, **more}
 
 
@@ -87,13 +88,25 @@ def added(result: Result, label: str) -> list[dict[str, Any]]:
     rows, columns, options = result.df, ["effect", "low", "high"], result.run["options"]
     if "head" not in rows:
         return []
+    rows = rows.dropna(subset="head")
+    if "node" in rows and len(rows):
+        at = rows["node"].str.partition("@")[2]
+        rows = rows.drop(columns="node")
+        rows = rows.assign(position=at.replace("", "all positions")) if at.any() else rows
     name = f"{label}: {result.run['command']}, {options['metric']}"
     if "exact" in rows and not rows["exact"].all():
         name += " (estimated)" if not rows["exact"].any() else " (estimated; the top ones exact)"
-    if "position" not in rows:
-        return [_measure(name, "added", rows, columns)]
-    if rows["position"].nunique() > _MOST_POSITIONS:
-        strongest = result.ranked().drop_duplicates(["layer", "head"])
-        return [_measure(f"{name}, at its strongest position", "added", strongest, columns)]
-    places = rows.groupby("position", sort=False)
-    return [_measure(f"{name}, at {place}", "added", own, columns) for place, own in places]
+    keys = [key for key in ("site", "position") if key in rows]
+    if "position" in rows and rows["position"].nunique() > _MOST_POSITIONS:
+        keys.remove("position")
+        rows = rows.sort_values("effect", key=abs, ascending=False)
+        rows, name = (
+            rows.drop_duplicates(["layer", "head", *keys]),
+            f"{name}, at its strongest position",
+        )
+    if not keys:
+        return [_measure(name, "added", rows, columns)] if len(rows) else []
+    return [
+        _measure(f"{name}, at {' '.join(map(str, place))}", "added", part, columns)
+        for place, part in rows.groupby(keys, sort=False)
+    ]

@@ -9,9 +9,8 @@ import torch
 from einops import einsum
 from torch import Tensor
 
-from headscope.data.examples import Tokens
+from headscope.data.examples import Example, Tokens
 from headscope.engine.batching import Budget, in_shards
-from headscope.engine.intervals import Floats
 from headscope.front.model import Model
 from headscope.model.devices import fetch
 from headscope.model.network import Hooks
@@ -30,31 +29,31 @@ class Passage(NamedTuple):
 
 @torch.no_grad()
 def strongest_passages(
-    model: Model, prompts: Sequence[Tokens], heads: Sequence[Head], budget: Budget
+    model: Model, examples: Sequence[Example], heads: Sequence[Head], budget: Budget
 ) -> dict[Head, list[Passage]]:
     """By the norm of the head's write; one position an example, and never the first."""
     network, layers = model.network, sorted({head.layer for head in heads})
 
-    def work(shard: list[int]) -> Floats:
-        peaks: dict[int, Tensor] = {}
+    prompts = [example.tokens for example in examples]
+    peaks: dict[int, Tensor] = {}
 
-        def note(layer: int, outputs: Tensor, rows: Rows) -> Tensor:
-            block, z = network.blocks[layer], outputs[0].float()
-            gram = block.writers @ block.writers.mT
-            squares = (einsum(z, gram, "row head d, head d e -> row head e") * z).sum(-1)
-            norms = squares.clamp(min=0).sqrt() / block.divisor(z)[:, None]
-            best = rows.as_queries((norms * (rows.positions > 0)[:, None])[None])[0].max(1)
-            peaks[layer] = torch.stack([best.values, best.indices.float()])
-            return outputs
+    def note(layer: int, outputs: Tensor, rows: Rows) -> Tensor:
+        block, z = network.blocks[layer], outputs[0].float()
+        gram = block.writers @ block.writers.mT
+        squares = (einsum(z, gram, "row head d, head d e -> row head e") * z).sum(-1)
+        norms = squares.clamp(min=0).sqrt() / block.divisor(z)[:, None]
+        best = rows.as_queries((norms * (rows.positions > 0)[:, None])[None])[0].max(1)
+        peaks[layer] = torch.stack([best.values, best.indices.float()])
+        return outputs
 
-        rows = Batch([prompts[index] for index in shard], network.device).rows()
-        hooks: Hooks = {(layer, "out"): partial(note, layer) for layer in layers}
-        network.forward(rows, hooks, layers=range(layers[-1] + 1))
-        return fetch(torch.stack([peaks[h.layer][..., network.index_of(h)] for h in heads], 1))
-
-    found = np.zeros((2, len(heads), len(prompts)))
-    for shard, part in in_shards([len(tokens) for tokens in prompts], budget, work):
-        found[..., shard] = part
+    hooks: Hooks = {(layer, "out"): partial(note, layer) for layer in layers}
+    strongest = np.zeros((2, len(heads), len(prompts)))
+    for shard, attempt in in_shards([*map(len, prompts)], budget):
+        with attempt:
+            rows = Batch([examples[index] for index in shard], network.device).rows()
+            network.forward(rows, hooks, layers=range(layers[-1] + 1))
+            parts = [peaks[head.layer][..., network.index_of(head)] for head in heads]
+            strongest[..., shard] = fetch(torch.stack(parts, 1))
 
     def passage(norm: float, place: int, tokens: Tokens) -> Passage:
         start = max(0, place - _BEFORE)
@@ -66,5 +65,5 @@ def strongest_passages(
             passage(float(norms[index]), int(places[index]), prompts[index])
             for index in np.argsort(-norms, kind="stable")[:_COUNT]
         ]
-        for head, norms, places in zip(heads, *found, strict=True)
+        for head, norms, places in zip(heads, *strongest, strict=True)
     }

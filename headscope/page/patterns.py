@@ -13,10 +13,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from headscope.data.examples import Tokens
+from headscope.data.examples import Example, Tokens
 from headscope.engine.progress import OnProgress
 from headscope.errors import HeadscopeError
-from headscope.front.run import not_finite
 from headscope.model.attention import pattern_of
 from headscope.model.network import Cache, Network
 from headscope.model.nodes import Head
@@ -100,26 +99,29 @@ def _pack(pattern: NDArray[np.float32], code: Code) -> tuple[bytes, float, float
 
 @torch.no_grad()
 def collect(
-    network: Network, prompts: Sequence[Tokens], heads: Sequence[Head], report: OnProgress
+    network: Network, examples: Sequence[Example], heads: Sequence[Head], on_progress: OnProgress
 ) -> Patterns:
     """With the finest code that keeps the page small. One pattern is held at a time."""
+    prompts = [example.tokens for example in examples]
     count, layers = count_weights(prompts, len(heads)), sorted({head.layer for head in heads})
     room = _SMALL_BYTES if count <= _SOME_WEIGHTS else _LARGE_BYTES
     caches = [Cache() for _ in prompts]
-    for tokens, cache in zip(prompts, caches, strict=True):
+    for example, cache in zip(examples, caches, strict=True):
         hooks = cache.keepers((layer, site) for layer in layers for site in ("q", "k"))
-        network.forward(Batch([tokens], network.device).rows(), hooks, layers=range(layers[-1] + 1))
+        network.forward(
+            Batch([example], network.device).rows(), hooks, layers=range(layers[-1] + 1)
+        )
 
     def pattern(cache: Cache, head: Head) -> NDArray[np.float32]:
         (q, rows), (k, _) = cache.kept[head.layer, "q"], cache.kept[head.layer, "k"]
         own, scoring = [network.index_of(head)], network.blocks[head.layer].attention.scoring
         found = pattern_of(q[:, :, own], rows.as_keys(k[:, :, own]), rows, scoring)[0, 0, 0]
         if not found.isfinite().all():
-            raise not_finite(network)
+            raise network.not_finite()
         return found.cpu().numpy()
 
     def with_code(
-        code: Code, chosen: Sequence[Head], report: OnProgress | None
+        code: Code, chosen: Sequence[Head], on_progress: OnProgress | None
     ) -> tuple[Patterns, float]:
         blobs, received, errors = [], [], np.zeros(2)
         for index, cache in enumerate(caches):
@@ -129,15 +131,15 @@ def collect(
                 weights = pattern(cache, head)
                 blobs[-1][head], *own = _pack(weights, code)
                 received[-1][head], errors = weights.max(0), np.maximum(errors, own)
-                if report:
-                    report((index + done / len(chosen)) / len(caches))
+                if on_progress:
+                    on_progress((index + done / len(chosen)) / len(caches))
         size = sum(len(blob) for own in blobs for blob in own.values()) * len(heads) / len(chosen)
         return Patterns(code, blobs, received, *errors.tolist()), size
 
     codes, trial = _CODES[count > _FEW_WEIGHTS :], heads[:: len(heads) // _TRIAL_HEADS | 1]
     for code in codes[:-1]:
         if count <= _FEW_WEIGHTS or with_code(code, trial, None)[1] <= room:
-            found, size = with_code(code, heads, report)
+            found, size = with_code(code, heads, on_progress)
             if size <= room or count <= _FEW_WEIGHTS:
                 return found
-    return with_code(codes[-1], heads, report)[0]
+    return with_code(codes[-1], heads, on_progress)[0]

@@ -13,8 +13,9 @@ from rich.console import Console, Group
 
 from headscope.data.writing import PathLike, check_writable, whole_file
 from headscope.errors import HeadscopeError, require_choice, require_count
-from headscope.model.nodes import Head, parse_heads
+from headscope.model.nodes import parse_head, parse_heads
 from headscope.results import files
+from headscope.results.rows import row_names, set_column
 from headscope.results.sheet import Sheet, for_notebook, for_terminal
 from headscope.weights.card import REPAIRS
 
@@ -74,18 +75,22 @@ class Result(ABC):
         strength = self.df[column].abs() if column in ("effect", "share") else self.df[column]
         return self.df.loc[strength.sort_values(ascending=False, kind="stable").index]
 
-    def top(self, n: int = 10, by: str | None = None) -> list[Head]:
-        """The `n` strongest heads, ready for `heads=` or `model.without`."""
+    def top(self, n: int = 10, by: str | None = None) -> list[Any]:
+        """The `n` strongest heads or nodes, ready for `heads=`, `nodes=` or `model.without`."""
         count, column = require_count("n", n), self._column(by)
         rows = self.ranked(column).dropna(subset=[column])
         if rows.empty:
             raise HeadscopeError(f"no row has a value for {column}; the printed result says why")
-        if "heads" in rows:
+        if set_column(rows):
             raise HeadscopeError("this result measures a set of heads, and does not rank them")
         if "head" not in rows:
             raise HeadscopeError("this result has no rows for heads; see .df")
-        rows = rows.dropna(subset=["head"])
-        return parse_heads(head_names(rows))[:count]
+        if "node" not in rows:
+            return parse_heads(row_names(rows.dropna(subset=["head"])))[:count]
+        names = dict(zip(rows["node"], rows["head"].notna(), strict=True))
+        return [parse_head(n) if is_head and "@" not in n else n for n, is_head in names.items()][
+            :count
+        ]
 
     def plot(self, by: str | None = None, *, ax: "Axes | None" = None) -> "Axes":
         """Draw the column `by` with seaborn, on `ax` or on a new figure."""
@@ -163,7 +168,3 @@ class Result(ABC):
         stream = io.BytesIO()
         self._write_figure(stream, "png", dpi=90)
         return for_notebook(self._sheet(SHOWN_ROWS), base64.b64encode(stream.getvalue()).decode())
-
-
-def head_names(rows: pd.DataFrame) -> list[str]:
-    return [Head(layer, head) for layer, head in zip(rows["layer"], rows["head"], strict=True)]

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, ClassVar
 
 import pandas as pd
 
-from headscope.results.base import Result, head_names
+from headscope.results.base import Result
+from headscope.results.rows import row_names
 from headscope.results.sheet import Sheet, Table, bars, number, with_groups
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ class Circuits(Result):
     def _sheet(self, rows: int) -> Sheet:
         options, shown = self.run["options"], self.ranked().head(rows)
         sheet = Sheet("QK and OV circuits", self._facts() + _settings(self))
-        names, columns = head_names(shown), self.df.select_dtypes("float").columns.tolist()
+        names, columns = row_names(shown), self.df.select_dtypes("float").columns.tolist()
         cells = [
             [name, *(number(row[c], 2 if c.startswith("copying") else 1) for c in columns)]
             for name, row in zip(names, shown.to_dict("records"), strict=True)
@@ -52,7 +53,7 @@ class Circuits(Result):
         return sheet
 
     def _lists(self, name: str, keys: list[str], heads: Sequence[str], caption: str) -> Table:
-        table = self.tables[name].assign(head=list(map(str, head_names(self.tables[name]))))
+        table = self.tables[name].assign(head=list(map(str, row_names(self.tables[name]))))
         groups = table[table["head"].isin(list(map(str, heads)))].groupby(
             ["head", *keys], sort=False
         )
@@ -87,7 +88,7 @@ class Composition(Result):
         )
         scores = shown["score"].tolist()
         above = bars((shown["score"] - shown["chance"]).tolist())
-        cells = zip(head_names(shown), shown["into"], map(number, scores), above, strict=True)
+        cells = zip(row_names(shown), shown["into"], map(number, scores), above, strict=True)
         table = with_groups(Table(["<head", "<into", "score", "<over chance"], list(cells)), shown)
         facts = [*self._facts(), *_settings(self), chance]
         return Sheet(self._title(), facts, [table], self._more(len(shown)))

@@ -7,21 +7,22 @@ import pandas as pd
 
 from headscope.errors import HeadscopeError, warn
 from headscope.results import files
-from headscope.results.base import Result, head_names
+from headscope.results.base import Result
+from headscope.results.rows import row_names
 from headscope.results.sheet import Sheet, Table, digits_for, number
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_KEYS = ("component", "layer", "head", "position", "into", "removed")
+_KEYS = ("component", "node", "layer", "head", "site", "position", "into", "removed")
 _DRAWN = 24
 
 
-def _row_names(rows: pd.DataFrame) -> list[str]:
+def _full_names(rows: pd.DataFrame) -> list[str]:
     if "component" in rows or "removed" in rows:
         return [*map(str, rows["component" if "component" in rows else "removed"])]
-    more = rows[[key for key in ("position", "into") if key in rows]].astype(str).to_numpy()
-    return [" ".join([name, *own]) for name, own in zip(head_names(rows), more, strict=True)]
+    more = rows[[key for key in ("site", "position", "into") if key in rows]].astype(str).to_numpy()
+    return [" ".join([name, *words]) for name, words in zip(row_names(rows), more, strict=True)]
 
 
 class Comparison(Result):
@@ -49,9 +50,9 @@ class Comparison(Result):
         digits = digits_for(shown[columns].to_numpy().ravel())
         cells = [
             [name, *(number(value, digits) for value in values)]
-            for name, values in zip(_row_names(shown), shown[columns].to_numpy(), strict=True)
+            for name, values in zip(_full_names(shown), shown[columns].to_numpy(), strict=True)
         ]
-        first = "<removed" if "removed" in shown else "<head"
+        first = next((f"<{key}" for key in ("removed", "node") if key in shown), "<head")
         table = Table([first, *(label for label, _ in facts), "spread"], cells)
         agreement = self.tables["agreement"].iloc[1:]["rank_correlation"]
         note = "rank correlation with #1: " + ", ".join(number(value, 2) for value in agreement)
@@ -71,7 +72,7 @@ class Comparison(Result):
             plots.entitle(ax, self._title(), "; ".join(self.run["notes"]))
             return
         shown = self._shown(_DRAWN, by).sort_index()
-        plots.heatmap(ax, shown[self.names].set_axis(_row_names(shown)), column)
+        plots.heatmap(ax, shown[self.names].set_axis(_full_names(shown)), column)
         plots.entitle(ax, self._title(), f"the {len(shown)} rows of the largest {by}")
 
 
@@ -97,11 +98,19 @@ def _names(runs: Sequence[dict[str, Any]]) -> list[str]:
     """By as few of the things that differ as tell the results apart."""
     traits, parts = [_traits(run) for run in runs], [[] for _ in runs]  # type: ignore[var-annotated]
     for key in traits[0]:
-        longer = [[*own, trait.get(key, "")] for own, trait in zip(parts, traits, strict=True)]
+        longer = [[*words, trait.get(key, "")] for words, trait in zip(parts, traits, strict=True)]
         if len({*map(tuple, longer)}) > len({*map(tuple, parts)}):
             parts = longer
-    names = [", ".join(filter(None, own)) or "result" for own in parts]
+    names = [", ".join(filter(None, words)) or "result" for words in parts]
     return [n if names.count(n) == 1 else f"{n} {i}" for i, n in enumerate(names, 1)]
+
+
+def _as_nodes(rows: pd.DataFrame) -> pd.DataFrame:
+    if "head" not in rows or "component" in rows:
+        return rows
+    return rows.assign(node=[*map(str, row_names(rows))]).astype(
+        {"layer": "Int64", "head": "Int64"}
+    )
 
 
 def line_up(results: Sequence[Result], names: Sequence[str] | None, by: str | None) -> Comparison:
@@ -110,28 +119,35 @@ def line_up(results: Sequence[Result], names: Sequence[str] | None, by: str | No
     if any(isinstance(result, Comparison) for result in results):
         raise HeadscopeError("a comparison cannot be compared; give the results that it came from")
     by, runs = by or results[0].ranked_by, [result.run for result in results]
-    keys = [key for key in _KEYS if key in results[0].df]
+    frames = [result.df for result in results]
+    if any("node" in rows for rows in frames):  # heads are nodes too
+        frames = [_as_nodes(rows) for rows in frames]
+    keys = [key for key in _KEYS if key in frames[0]]
     names = [
         f"{n} (result)" if n in (*_KEYS, "spread", "headscope") else n
         for n in names or _names(runs)
     ]
-    table = results[0].df[keys]
-    for name, result in zip(names, results, strict=True):
+    table = frames[0][keys]
+    for name, frame in zip(names, frames, strict=True):
         if not keys:
             raise HeadscopeError(f"{name!r} has no row for each head; compare results that do")
-        own = [key for key in _KEYS if key in result.df]
-        if keys != own or any(
-            (result.df[k].dtype.kind in "iu") != (table[k].dtype.kind in "iu") for k in keys
+        its_keys = [key for key in _KEYS if key in frame]
+        if keys != its_keys or any(
+            (frame[k].dtype.kind in "iu") != (table[k].dtype.kind in "iu") for k in keys
         ):
             raise HeadscopeError(
                 f"the rows of {name!r} are not like those of {names[0]!r}; compare "
                 "results of one kind"
             )
-        if by not in result.df.select_dtypes("number") or by in keys:
-            known = ", ".join(result.df.select_dtypes("float").columns)
+        if by not in frame.select_dtypes("number") or by in keys:
+            known = ", ".join(frame.select_dtypes("float").columns)
             raise HeadscopeError(f"{name!r} has no column {by!r}; choose one of {known}")
-        rows = result.df[[*keys, by]].astype({by: float}).rename(columns={by: name})
+        rows = frame[[*keys, by]].astype({by: float}).rename(columns={by: name})
         table = table.merge(rows, "outer", on=keys, sort=False)
+    if "node" in table:  # merging sorts by name, which would put 10.0 before 2.0
+        table = table.sort_values(
+            ["layer", "head"], kind="stable", na_position="first", ignore_index=True
+        )
     metrics = {run["options"].get("metric") for run in runs}
     if by == "effect" and len(metrics) > 1:
         warn(f"these effects are of different metrics: {', '.join(sorted(map(str, metrics)))}")

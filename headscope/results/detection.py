@@ -7,8 +7,9 @@ import pandas as pd
 
 from headscope.errors import HeadscopeError, require_choice
 from headscope.model.nodes import Head, parse_heads
-from headscope.results.base import Result, head_names
+from headscope.results.base import Result
 from headscope.results.effect_table import beside_controls, control_verdict, effect_table
+from headscope.results.rows import row_names
 from headscope.results.sheet import Sheet, Table, number, with_groups
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ class Detection(Result):
         """The heads that have a role, such as `induction`."""
         patterns = [name for name in self.chance["score"] if name not in ("entropy", "distance")]
         require_choice("role", role, [*patterns, "anti_induction", "suppression"])
-        return parse_heads(head_names(self.df[[role in roles for roles in self.df["roles"]]]))
+        return parse_heads(row_names(self.df[[role in roles for roles in self.df["roles"]]]))
 
     def _lead(self) -> str:
         """The score to show first: a user's own pattern, else the first that could be measured."""
@@ -54,7 +55,7 @@ class Detection(Result):
             return [label, number(scores[lead], 2), interval, *rest]
 
         lines = []
-        for name, row in zip(head_names(shown), shown.to_dict("records"), strict=True):
+        for name, row in zip(row_names(shown), shown.to_dict("records"), strict=True):
             low, high = row[f"{lead}_low"], row[f"{lead}_high"]
             lines.append(line(name, row, "–" if pd.isna(low) else f"{low:.2f}–{high:.2f}"))
         columns = ["<head", lead, "95%", *(_SHORT.get(name, name) for name in others)]
@@ -108,7 +109,7 @@ class Detection(Result):
         cells = [
             [name, sender if isinstance(sender, str) else "none", number(score), number(chance)]
             for name, (sender, score, chance) in zip(
-                head_names(feeders), feeders[["fed_by", "score", "chance"]].to_numpy(), strict=True
+                row_names(feeders), feeders[["fed_by", "score", "chance"]].to_numpy(), strict=True
             )
         ]
         caption = "The previous-token head that feeds each one's keys"

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
+from headscope.results.rows import set_column
 from headscope.results.sheet import Bar, Table, bars, digits_for, number, with_groups
 
 _HOLDS_ZERO = "~"
@@ -29,6 +30,8 @@ def effect_table(
 ) -> Table:
     digits = digits_for(rows["effect"])
     columns: dict[str, Sequence[str | Bar]] = {heading: names}
+    if "site" in rows:
+        columns["<site"] = rows["site"].tolist()
     if "position" in rows:
         columns["<position"] = [str(position) for position in rows["position"]]
     columns |= {
@@ -56,11 +59,12 @@ def set_name(heads: Sequence[str]) -> str:
 
 def beside_controls(row: pd.DataFrame, controls: pd.DataFrame) -> tuple[list[str], pd.DataFrame]:
     """Names and rows: a set of heads, then its random controls, strongest first."""
+    members = set_column(row) or "heads"
     if controls.empty:
-        return [set_name(row["heads"][0])], row
+        return [set_name(row[members][0])], row
     controls = controls.sort_values("effect", key=abs, ascending=False)
-    names = [f"random: {set_name(heads)}" for heads in controls["heads"]]
-    return [set_name(row["heads"][0]), *names], pd.concat([row, controls])
+    names = [f"random: {set_name(heads)}" for heads in controls[members]]
+    return [set_name(row[members][0]), *names], pd.concat([row, controls])
 
 
 def control_verdict(row: pd.DataFrame, controls: pd.DataFrame) -> str:

@@ -6,24 +6,19 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 import seaborn as sns
-from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
 from headscope.model.nodes import Head
-from headscope.results.plots import literal
+from headscope.results.plots import drawable, literal
 
 _MOST_LABELS, _COLUMNS, _LONGEST_LABEL = 48, 4, 16
 
 
 def _drawable(labels: list[str]) -> list[str]:
-    """A character that the font lacks is spelled as its code point, not drawn as a box."""
-    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
-    short = (x if len(x) <= _LONGEST_LABEL else x[: _LONGEST_LABEL - 1] + "…" for x in labels)
     return [
-        literal("".join(c if font.get_char_index(ord(c)) else f"U+{ord(c):04X}" for c in label))
-        for label in short
+        drawable(x if len(x) <= _LONGEST_LABEL else x[: _LONGEST_LABEL - 1] + "…") for x in labels
     ]
 
 

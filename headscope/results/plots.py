@@ -8,18 +8,30 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import seaborn as sns
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from headscope.data.tokenizer import printable
+from headscope.errors import HeadscopeError
+from headscope.results.node_grids import arrangement
 from headscope.results.sheet import NEGATIVE, POSITIVE
 
 _NEUTRAL = "#9aa0a6"
+_MOST_LABELS = 32
 
 
 def literal(text: str) -> str:
     """Text that matplotlib draws as typed, and never as a formula."""
     return printable(text).replace("$", r"\$")
+
+
+def drawable(label: str) -> str:
+    """A character that the font lacks is spelled as its code point, not drawn as a box."""
+    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
+    return literal(
+        "".join(c if font.get_char_index(ord(c)) else f"U+{ord(c):04X}" for c in printable(label))
+    )
 
 
 def new_axes(size: tuple[float, float], *, shown: bool) -> Axes:
@@ -33,29 +45,71 @@ def new_axes(size: tuple[float, float], *, shown: bool) -> Axes:
 
 def entitle(ax: Axes, title: str, subtitle: str) -> None:
     lines = [*textwrap.wrap(printable(title), 72), *textwrap.wrap(printable(subtitle), 72)]
-    ax.set_title("\n".join(map(literal, lines)), loc="left", fontsize=9.5)
+    text = "\n".join(map(literal, lines))
+    if ax.get_title():  # the first of several panels
+        text += "\n\n"
+    ax.set_title(text, loc="left", fontsize=9.5)
 
 
-def heatmap(ax: Axes, grid: pd.DataFrame, label: str, centre: float = 0) -> None:
-    """`centre` is white; cells that were not measured are grey."""
-    values = grid.to_numpy(float) - centre
+def heatmap(
+    ax: Axes, grid: pd.DataFrame, label: str, centre: float = 0, panels: Sequence[pd.DataFrame] = ()
+) -> None:
+    """`centre` is white; cells that were not measured are grey.
+
+    A grid among `panels` shares their scale, which is drawn beside the last.
+    """
+    values = np.concatenate([x.to_numpy(float).ravel() for x in panels or [grid]]) - centre
     known = values[np.isfinite(values)]
     reach = float(np.abs(known).max(initial=0)) or 1.0
     signed = bool((known < 0).any())
     ax.set_facecolor("#d9d9d9")
     sns.heatmap(
-        grid.astype(float).rename(columns=lambda name: literal(str(name))),
+        grid.astype(float).rename(columns=lambda name: drawable(str(name))),
         ax=ax,
         cmap="RdBu_r" if signed else "Reds",
         vmin=centre - reach if signed else centre,
         vmax=centre + reach,
-        linewidths=0.5,
+        linewidths=0.5 * (grid.shape[1] <= _MOST_LABELS),
+        xticklabels=True if grid.shape[1] <= _MOST_LABELS else "auto",
+        cbar=not panels or grid is panels[-1],
         cbar_kws={"label": literal(label)},
     )
     if centre and signed:  # the scale stays even around the centre, but shows only what occurs
         ax.collections[0].colorbar.ax.set_ylim(centre + known.min(), centre + max(known.max(), 0))  # type: ignore[union-attr]
     ax.tick_params(length=0)
     ax.tick_params(axis="y", rotation=0)
+
+
+def panels(ax: Axes, grids: Mapping[str, pd.DataFrame], label: str) -> None:
+    """Heatmaps on one scale. `ax` becomes the first, and gives up room for the others."""
+    axes, (lines, columns) = [ax], arrangement(len(grids))
+    if len(grids) > 1:
+        if (place := ax.get_subplotspec()) is None:
+            raise HeadscopeError("this result is drawn as panels; give an Axes from subplots()")
+        # The figure's layout only looks at grids of its own, so a lone Axes gets one.
+        alone = len(ax.figure.axes) == 1
+        cells = (
+            ax.figure.add_gridspec(lines, columns) if alone else place.subgridspec(lines, columns)
+        )
+        ax.set_subplotspec(cells[0])
+        axes += [ax.figure.add_subplot(cells[index]) for index in range(1, len(grids))]
+    for panel, (title, grid) in zip(axes, grids.items(), strict=True):
+        heatmap(panel, grid, label, panels=[*grids.values()])
+        if len(grids) > 1:
+            panel.set_title(title, fontsize=9.5)
+        elif title and title != "heads":
+            panel.set_ylabel(f"{panel.get_ylabel()} ({title.removeprefix('heads, ')})")
+
+
+def name_cells(ax: Axes, grid: pd.DataFrame, names: Sequence[str]) -> None:
+    """Write on each cell of a heatmap, line by line."""
+    values = np.abs(grid.to_numpy(float)).ravel()
+    is_dark = values > 0.6 * np.nanmax(values, initial=0)
+    for (y, x), name, dark in zip(np.ndindex(grid.shape), names, is_dark, strict=True):
+        colour = "white" if dark else "black"
+        ax.text(
+            x + 0.5, y + 0.5, drawable(name[:10]), ha="center", va="center", size=6.5, color=colour
+        )
 
 
 def head_heatmap(ax: Axes, rows: pd.DataFrame, column: str, label: str, centre: float = 0) -> None:
@@ -91,7 +145,7 @@ def ranked_bars(
         ax.hlines(places, rows[low], rows[high], color="#222222", linewidth=1)
         label += ", with 95% intervals"
     ax.axvline(0, color="#222222", linewidth=0.6)
-    ax.set_yticks(places, [literal(name) for name in names])
+    ax.set_yticks(places, [drawable(name) for name in names])
     ax.set(xlabel=literal(label), ylabel="")
     ax.locator_params(axis="x", nbins=6)
     sns.despine(ax=ax, left=True)

@@ -1,17 +1,44 @@
 """The shapes that results' tables share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from headscope.engine.intervals import Floats
 from headscope.front.model import Model
-from headscope.model.nodes import Head
+from headscope.model.nodes import Head, Node
 
 
 def head_columns(heads: Sequence[Head]) -> dict[str, list[int]]:
     return {"layer": [head.layer for head in heads], "head": [head.head for head in heads]}
+
+
+def node_columns(nodes: Sequence[Node], as_nodes: bool) -> dict[str, list[Any]]:
+    """`layer` and `head`; `node` before them if asked for, and `site` if heads have several."""
+    names = [str(n.name if n.position is None else f"{n.name}@{n.position}") for n in nodes]
+    columns: dict[str, list[Any]] = {"node": names} if as_nodes else {}
+    columns["layer"] = [None if node.site == "embed" else node.layer for node in nodes]
+    columns["head"] = [node.head for node in nodes]
+    sites = ["out" if node.head is None else node.site for node in nodes]
+    return columns | ({"site": sites} if len(set(sites)) > 1 else {})
+
+
+def label_rows(labels: Mapping[str, Sequence[Any]]) -> pd.DataFrame:
+    rows = pd.DataFrame(labels)
+    return rows.astype({"layer": "Int64", "head": "Int64"}) if "node" in rows else rows
+
+
+def row_names(rows: pd.DataFrame) -> list[str]:
+    if "node" in rows:
+        return rows["node"].tolist()
+    return [Head(layer, head) for layer, head in zip(rows["layer"], rows["head"], strict=True)]
+
+
+def set_column(rows: pd.DataFrame) -> str | None:
+    """Where each row is of a set: the column that lists its members."""
+    return next((name for name in ("heads", "nodes") if name in rows), None)
 
 
 def add_groups(rows: pd.DataFrame, model: Model) -> pd.DataFrame:

@@ -93,7 +93,7 @@ def for_terminal(sheet: Sheet) -> rich.console.Group:
             cells = [row[index] for row in table.rows]
             longest = max((len(cell) for cell in cells if isinstance(cell, str)), default=0)
             drawn.add_column(
-                Text(name.removeprefix("<")),
+                Text(printable(name.removeprefix("<"))),
                 justify="left" if left else "right",
                 overflow="fold" if longest else "crop",
                 no_wrap=not left,

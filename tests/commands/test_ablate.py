@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from tiny import PROMPTS, ids_of, random_tokens
 
 import headscope as hs
-from headscope.commands.ablation import METHODS, random_sets
+from headscope.commands.variants import random_sets
 from headscope.data.text import SAMPLE, text_windows
 from headscope.engine.intervals import mean_interval
-from headscope.engine.replacements import choose_donors
+from headscope.engine.replacements import METHODS, choose_donors
 
 
 def assert_matches(result, theirs, examples, sets=None, atol=1e-5, **options):
@@ -137,7 +137,7 @@ def test_a_function_as_the_metric(model, theirs):
         (lambda logits: torch.nan, "NaN or infinite on example 1"),
         (lambda: 0, "must take"),
         ("logit-diff", "needs an answer and a wrong answer"),
-        ("accuracy", "unknown metric 'accuracy'"),
+        ("recall", "unknown metric 'recall'"),
     ],
 )
 def test_bad_metrics(model, metric, message):

@@ -143,14 +143,15 @@ def test_bad_patterns(model, patterns, message):
         hs.detect(model, [1, 2, 3], patterns=patterns)
 
 
-def test_ablation_tables_show_roles_found_once_and_only_for_display(tmp_path, monkeypatch):
+def test_ablation_tables_show_roles_found_once(tmp_path, monkeypatch):
     calls, measure = [], detection.measure
     monkeypatch.setattr(detection, "measure", lambda *args: calls.append(1) or measure(*args))
     induction_circuit().save_pretrained(tmp_path)
     result = hs.ablate(tmp_path, SHORT)
     assert "role" not in json.loads(result.to_json())["rows"][0]
-    assert not calls
-    for shown in (result, result, hs.ablate(tmp_path, SHORT)):
+    assert len(calls) == 1
+    stored = hs.read(result.save(tmp_path.with_suffix(".json")))
+    for shown in (result, stored, hs.ablate(tmp_path, SHORT)):
         assert any(
             line.startswith("1.0") and line.endswith("induction")
             for line in repr(shown).splitlines()

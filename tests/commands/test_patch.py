@@ -8,8 +8,8 @@ import torch
 from patch_oracle import Oracle, score
 
 import headscope as hs
-from headscope.commands.patch import SITES
 from headscope.data.sources import to_examples
+from headscope.model.nodes import HEAD_SITES
 
 # Mixed lengths, first differences at different places, and answers of one and several tokens.
 PAIRS = pd.DataFrame(
@@ -78,14 +78,14 @@ def test_the_reference_runs_the_real_model(reference, theirs):
 
 
 @pytest.mark.parametrize("restore", [False, True])
-@pytest.mark.parametrize("site", SITES)
+@pytest.mark.parametrize("site", HEAD_SITES)
 def test_sites_and_directions(model, reference, site, restore):
     result = hs.patch(model, PAIRS, heads=HEADS, site=site, restore=restore)
     assert result.run["options"]["metric"] == "logit-diff"
     assert_matches(result, reference, model, PAIRS, site=site, restore=restore)
 
 
-@pytest.mark.parametrize("site", SITES)
+@pytest.mark.parametrize("site", HEAD_SITES)
 def test_by_position(model, reference, site):
     with pytest.warns(hs.HeadscopeWarning, match="differ in length"):
         result = hs.patch(model, PAIRS, heads="0.1,2.0", site=site, by_position=True)

@@ -89,10 +89,10 @@ def test_refitting_is_closer_than_means(kind):
 
 def test_the_regression_is_weighted_least_squares(monkeypatch):
     monkeypatch.setattr(repair, "_GRAM_BLOCK", 4)
+    monkeypatch.setattr(repair, "_GRAM_ROWS", 70)
     rng = np.random.default_rng(0)
     x, y, w = rng.normal(3, 1, (200, 10)), rng.normal(1, 1, (200, 3)), rng.random(200)
-    shards = [torch.tensor(part).float().split(70) for part in (x, y, w)]
-    found = repair._regression(*shards, ridge=0, intercept=True)
+    found = repair._regression(*(torch.tensor(part).float() for part in (x, y, w)), 0, True)
     design = np.column_stack([x, np.ones(200)]) * np.sqrt(w)[:, None]
     expected = np.linalg.lstsq(design, y * np.sqrt(w)[:, None])[0]
     assert np.vstack([found.weight, found.bias]) == pytest.approx(expected, abs=5e-3)
@@ -179,9 +179,9 @@ def test_max_effect_holds_for_the_model_that_is_returned(circuit, kind):
 def test_calibration_never_sees_the_held_out_text(model, monkeypatch):
     seen, refit = [], repair.Refit.__init__
 
-    def watched(self, network, prompts, *more):
-        seen.extend(prompts)
-        refit(self, network, prompts, *more)
+    def watched(self, network, examples, *more):
+        seen.extend(example.tokens for example in examples)
+        refit(self, network, examples, *more)
 
     monkeypatch.setattr(repair.Refit, "__init__", watched)
     result = hs.prune(model, remove=1, method="random", tokens="all", eval_tokens=512, controls=0)
@@ -280,3 +280,19 @@ def test_bad_data(model, tmp_path):
         hs.prune("./no-model", remove=1, save=tmp_path / "b", resume=tmp_path / "b" / "run")
     with pytest.warns(hs.HeadscopeWarning, match="only 480 tokens"):
         prune(model, remove=1)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_user_s_own_metric(model, method):
+    def mean_loss(logits, tokens):
+        return torch.nn.functional.cross_entropy(logits[:-1], tokens[1:])
+
+    result = prune(model, remove=2, method=method, repair="none", metric=mean_loss)
+    view = model.without(result.removed)
+    changes = [
+        mean_loss(view.run(t).logits, torch.tensor(t))
+        - mean_loss(model.run(t).logits, torch.tensor(t))
+        for t in HELD_OUT
+    ]
+    assert result.df["effect"].iloc[-1] == pytest.approx(np.mean(changes), abs=1e-5)
+    assert "mean_loss()" in repr(result)

@@ -11,17 +11,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import headscope as hs
-from headscope.commands.ablation import METHODS
 from headscope.data.examples import Example
 from headscope.engine import batching
 from headscope.engine.batching import Budget
 from headscope.engine.estimates import estimated
-from headscope.engine.experiment import Experiment, Variant
-from headscope.engine.means import head_means
+from headscope.engine.experiment import Experiment, Route
+from headscope.engine.loop import Worker
 from headscope.engine.metrics import choose_metric
-from headscope.engine.replacements import Mean, Paired, Resample, Zero
-from headscope.engine.sweep import exactly, run_units
+from headscope.engine.progress import silent
+from headscope.engine.replacements import METHODS, ZERO, Corrupt, Fixed, Resample
+from headscope.engine.shard import Shard, exactly
+from headscope.model.edits import Constant, Edit
 from headscope.model.network import Network
+from headscope.model.nodes import Node
 
 PROMPTS = [tuple(tokens) for tokens in random_tokens([30, 7, 30, 18])]
 OTHER_COMMANDS = {
@@ -62,16 +64,24 @@ class OneDevice(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
+@torch.no_grad()
+def run_shard(network, experiment, method=exactly):
+    shard = Shard(Worker(network, Budget(256)), experiment, range(len(experiment.examples)))
+    return method(shard, experiment.variants, silent)[1]
+
+
 def run_loop(network, method, metric="loss"):
     examples = [Example(tokens, scored_from=3) for tokens in PROMPTS]
-    variants = [Variant((hs.Head(0, 1), hs.Head(2, 0))), Variant((hs.Head(1, 3),))]
-    means = Mean(lambda: head_means(network, PROMPTS, [0, 1, 2], Budget(256)), of_examples=True)
-    replacement = {"mean": means, "zero": Zero(), "resample": Resample(PROMPTS[::-1])}[method]
-    experiment = Experiment(examples, variants, replacement, choose_metric(metric, examples))
-    return run_units(network, experiment, Budget(256))[0]
+    variants = [Edit((Node("out", 0, 1), Node("out", 2, 0))), Edit((Node("mlp", 1, position=2),))]
+    shapes = {(0, "out"): (2, 4, 8), (2, "out"): (2, 4, 8), (1, "mlp"): (2, 32)}
+    means = Constant({at: torch.ones(shape, device=network.device) for at, shape in shapes.items()})
+    resample = Resample(examples, [3, 2, 1, 0])
+    replacement = {"mean": Fixed(means), "zero": ZERO, "resample": resample}[method]
+    metric = choose_metric(metric, examples)
+    return run_shard(network, Experiment(examples, metric, variants, replacement, with_kl=True))
 
 
-@pytest.mark.parametrize("metric", ["loss", lambda logits: logits[-1, 0]])
+@pytest.mark.parametrize("metric", ["loss", "accuracy", lambda logits: logits[-1, 0]])
 @pytest.mark.parametrize("method", METHODS)
 def test_the_loop_stays_on_the_device_and_never_reads_from_it(model, method, metric):
     # Meta tensors have no values, so anything that would make the host wait raises.
@@ -82,17 +92,22 @@ def test_the_loop_stays_on_the_device_and_never_reads_from_it(model, method, met
 
 @pytest.mark.parametrize("method", [exactly, partial(estimated, seed=0)], ids=["exact", "estimate"])
 @pytest.mark.parametrize(
-    ("site", "path"),
-    [("out", None), ("k", None), ("pattern", None), ("out", []), ("out", [(hs.Head(2, 1), "q")])],
+    ("site", "route"),
+    [
+        *((site, Route()) for site in ("out", "k", "pattern")),
+        ("out", Route("logits")),
+        ("out", Route("receivers", (Node("q", 2, 1), Node("mlp_in", 1)))),
+    ],
 )
-def test_so_do_patching_and_estimates(model, site, path, method):
+def test_so_do_patching_and_estimates(model, site, route, method):
     examples = hs.tasks.ioi(4).examples(model.tokenizer).items
-    variants = [Variant((hs.Head(0, 1),), position) for position in (None, "END")]
-    donors, metric = Paired([e.corrupt for e in examples]), choose_metric(None, examples)
-    experiment = Experiment(examples, variants, donors, metric, site, path=path)
+    variants = [Edit((Node(site, 0, 1, position),)) for position in (None, "END")]
+    experiment = Experiment(
+        examples, choose_metric(None, examples), variants, Corrupt(), True, route
+    )
     network = on_meta(model.network)
     with OneDevice():
-        assert run_units(network, experiment, Budget(256), method=method)[0].is_meta
+        assert run_shard(network, experiment, method).is_meta
 
 
 @pytest.mark.parametrize("name", OTHER_COMMANDS)

@@ -10,9 +10,9 @@ from test_patch import LISTS, PAIRS, RECEIVERS
 from tiny import random_tokens
 
 import headscope as hs
-from headscope.commands.patch import SITES
 from headscope.data.sources import to_examples
 from headscope.engine.readout import Readout
+from headscope.model.nodes import HEAD_SITES
 
 
 def quietened(theirs, tokenizer, factor):
@@ -49,7 +49,7 @@ def assert_close_to_exact(verb, model, data, within, **options):
         {"metric": lambda logits: logits[-1, 3]},
         {"metric": "prob-diff"},
     ],
-    ids=str,
+    ids=lambda options: str(options).partition(" at 0x")[0],
 )
 def test_patching_estimates_are_right_to_first_order(gentle, options):
     assert_close_to_exact(hs.patch, gentle, LISTS, 0.03, **{"metric": "logit-diff", **options})
@@ -65,7 +65,7 @@ def test_ablation_estimates_are_right_to_first_order(gentle, method):
 
 
 @pytest.mark.parametrize(
-    ("site", "to"), [*((site, None) for site in SITES), ("out", next(iter(RECEIVERS)))]
+    ("site", "to"), [*((site, None) for site in HEAD_SITES), ("out", next(iter(RECEIVERS)))]
 )
 def test_an_estimate_is_the_slope_of_a_partial_patch(model, theirs, site, to):
     (example,) = to_examples(PAIRS[2:], model.tokenizer)

@@ -48,6 +48,7 @@ def test_results_equal_those_of_one_process(nodes, model, tmp_path):
     assert result.run["ray"] == {"workers": 2, "device": "cpu", "threads": 1}
     assert_same(result, RUNS["verify"](model), 1e-5)
     assert_same(RUNS["verify"](model, resume=tmp_path), result)
+    assert_same(RUNS["nodes"](model, **options), RUNS["nodes"](model), 1e-5)
     assert_same(hs.patch(model, n=4, **options), hs.patch(model, n=4, batch_size=2), 1e-5)
 
 

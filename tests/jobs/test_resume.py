@@ -28,6 +28,7 @@ RUNS = {
     ),
     "verify": lambda model, **more: hs.ablate(model, DATA, verify=3, **more),
     "patch": lambda model, **more: hs.patch(model, n=6, by_position=True, **more),
+    "nodes": lambda model, **more: hs.ablate(model, DATA, nodes="embed,mlp,resid@2,1.1", **more),
 }
 
 
@@ -249,3 +250,12 @@ def test_the_tokens_of_a_long_text_are_not_held(model, tmp_path, monkeypatch):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] - peaks[0] < 2 * tokens  # a tuple of ids takes over 8 bytes for each
+
+
+def test_a_plain_run_never_imports_the_code_of_long_ones(model, monkeypatch):
+    monkeypatch.setitem(sys.modules, "headscope.jobs", None)
+    for name in [name for name in sys.modules if name.startswith("headscope.jobs.")]:
+        monkeypatch.setitem(sys.modules, name, None)
+    assert len(RUNS["verify"](model).df) == 12
+    with pytest.raises(ImportError):
+        RUNS["mean"](model, resume="never-made")

@@ -11,6 +11,7 @@ from tiny import PROMPTS, ids_of, random_gpt2, random_tokens
 from torch.testing import assert_close
 
 import headscope as hs
+from headscope.data.examples import Example
 from headscope.data.text import SAMPLE
 from headscope.model.attention import Scoring, attend
 from headscope.model.layers import ACTIVATIONS, Linear, gelu_tanh
@@ -103,7 +104,7 @@ def test_a_run_stores_only_the_heads_asked_for(model):
 
 def test_padding_changes_nothing(model):
     prompts = [tuple(tokens) for tokens in random_tokens([2, 12, 7])]
-    rows, patterns = Batch(prompts, CPU).rows(), []
+    rows, patterns = Batch([*map(Example, prompts)], CPU).rows(), []
     hooks = {(1, "pattern"): lambda pattern, _: patterns.append(pattern) or pattern}
     network = model.network
     logits = network.logits(network.final_norm(network.forward(rows, hooks)))[0].split([2, 12, 7])
@@ -153,7 +154,7 @@ def test_query_heads_share_their_group_s_keys_and_values():
     out = Linear(torch.eye(24), torch.zeros(24))
     heads, groups, scoring = tuple(range(6)), (0, 0, 0, 1, 1, 1), Scoring(0.5)
     attention = Attention(Linear(weight, torch.zeros(40)), out, heads, groups, 4, scoring)
-    rows = Batch([(0,) * 5], CPU).rows()
+    rows = Batch([Example((0,) * 5)], CPU).rows()
     q, k, v = attention.project(x, rows.positions)
     parts = (x @ weight).unflatten(-1, (10, 4)).transpose(1, 2).split([6, 2, 2], 1)
     expected = torch.nn.functional.scaled_dot_product_attention(

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
@@ -16,23 +17,24 @@ from headscope.engine.batching import Budget
 from headscope.engine.progress import progress_bar
 from headscope.errors import HeadscopeError
 from headscope.front.model import Model
+from headscope.model.nodes import Node
 
 _in_memory: WeakKeyDictionary[Model, dict[str, str]] = WeakKeyDictionary()
 
 
-def main_roles(model: Model, progress: bool | None) -> dict[str, str]:
-    """Each head's first role, as `detect` finds it by default. Empty if that cannot be run."""
-    if model not in _in_memory:
-        file = _cache_file(model)
-        found = _stored(file)
-        if found is None:
-            try:
-                found = _detect(model, progress)
-            except HeadscopeError:
-                return {}  # a label is not worth losing the result for
-            _store(file, found)
-        _in_memory[model] = found
-    return _in_memory[model]
+def main_roles(model: Model, nodes: Sequence[Node], progress: bool | None) -> dict[str, str]:
+    """The first role of these heads in the unedited model, as `detect` finds it by default."""
+    model, heads = model.origin or model, [node for node in nodes if node.head is not None]
+    file = _cache_file(model)
+    known = _in_memory.get(model) or _stored(file) or {}
+    if missing := [node.layer for node in heads if node.name not in known]:
+        try:
+            known = _detect(model, max(missing), progress)
+        except HeadscopeError:
+            return {}  # a label is not worth losing the result for
+        _store(file, known)
+    _in_memory[model] = known
+    return {str(node.name): known[node.name] for node in heads if known[node.name]}
 
 
 def usual_examples(model: Model) -> Examples:
@@ -41,18 +43,18 @@ def usual_examples(model: Model) -> Examples:
     return tasks.induction(length=min(50, room)).examples(model.tokenizer)
 
 
-def _detect(model: Model, progress: bool | None) -> dict[str, str]:
-    examples = usual_examples(model)
-    with progress_bar("Naming roles", progress) as report:
-        budget = Budget.of(model.network)
-        scores = detection.measure(model, examples, model.heads, targets.BUILT_IN, budget, report)
-    named = zip(model.heads, detection.score_table(scores)["roles"], strict=True)
-    return {str(head): names[0] for head, names in named if names}
+def _detect(model: Model, last_layer: int, progress: bool | None) -> dict[str, str]:
+    examples, budget = usual_examples(model), Budget.of(model.network)
+    heads = [head for head in model.heads if head.layer <= last_layer]
+    with progress_bar("Naming roles", progress) as bar:
+        scores = detection.measure(model, examples, heads, targets.BUILT_IN, budget, bar)
+    named = zip(heads, detection.score_table(scores)["roles"], strict=True)
+    return {str(head): names[0] if names else "" for head, names in named}
 
 
 def _cache_file(model: Model) -> Path | None:
     """Named after the weights and the code that finds roles, so that neither can go stale."""
-    if model.fingerprint is None or model.removed:
+    if model.fingerprint is None:
         return None
     digest = hashlib.sha256(f"{model.fingerprint} {model.dtype}".encode())
     for module in (detection, roles, targets, tasks):
@@ -69,9 +71,9 @@ def _stored(file: Path | None) -> dict[str, str] | None:
     return None
 
 
-def _store(file: Path | None, found: dict[str, str]) -> None:
+def _store(file: Path | None, known: dict[str, str]) -> None:
     with contextlib.suppress(OSError, HeadscopeError):  # a read-only home only costs time
         if file is not None:
             file.parent.mkdir(parents=True, exist_ok=True)
             with whole_file(file) as stream:
-                stream.write(json.dumps(found).encode())
+                stream.write(json.dumps(known).encode())

@@ -14,16 +14,15 @@ from torch import Tensor
 
 from headscope.commands.detect.roles import STATISTICS, role_cutoffs, roles_of
 from headscope.commands.detect.targets import Target
-from headscope.data.examples import Examples, Tokens
+from headscope.data.examples import Example, Examples
 from headscope.engine.batching import Budget, in_shards
 from headscope.engine.intervals import Floats, mean_interval
 from headscope.engine.progress import OnProgress, silent
 from headscope.errors import HeadscopeError
 from headscope.front.model import Model
-from headscope.front.run import not_finite
 from headscope.model.devices import fetch, send
-from headscope.model.network import Hook, Point
-from headscope.model.nodes import Head
+from headscope.model.network import Hook
+from headscope.model.nodes import Head, Place
 from headscope.model.rows import Batch, Bools, Rows
 from headscope.results.detection import Detection
 from headscope.results.rows import head_columns, per_example_rows
@@ -48,11 +47,11 @@ class Scores:
 class _Reducer:
     """Turns one shard's patterns into sums as they are made, and keeps no pattern."""
 
-    def __init__(self, model: Model, prompts: Sequence[Tokens], targets: Mapping[str, Target]):
+    def __init__(self, model: Model, examples: Sequence[Example], targets: Mapping[str, Target]):
         self._model = model
-        batch = Batch(prompts, model.device)
+        batch = Batch(examples, model.device)
         self.rows = batch.rows()
-        self._marks = [[target.keys(tokens) for target in targets.values()] for tokens in prompts]
+        self._marks = [[target.keys(e.tokens) for target in targets.values()] for e in examples]
         self._latest: tuple[Rows, Tensor] | None = None
 
         marked, by_target = np.zeros((2, batch.size, len(targets)))
@@ -79,8 +78,8 @@ class _Reducer:
                 keys[index, number, : len(queries), : queries[-1] + 1] = marks(queries)
         return keys
 
-    def hooks(self, layers: Sequence[int]) -> dict[Point, Hook]:
-        hooks: dict[Point, Hook] = {}
+    def hooks(self, layers: Sequence[int]) -> dict[Place, Hook]:
+        hooks: dict[Place, Hook] = {}
         for layer in layers:
             hooks[layer, "v"] = partial(self._on_values, layer)
             hooks[layer, "pattern"] = partial(self._on_pattern, layer)
@@ -90,12 +89,12 @@ class _Reducer:
         """How high each source token would rank among the logits that attending to it moves."""
         W_O = self._model.network.blocks[layer].writers
         values = v[0].float()
-        own = (einsum(self._own_logit, W_O, "row m, head d m -> row head d") * values).sum(-1)
+        raised = (einsum(self._own_logit, W_O, "row m, head d m -> row head d") * values).sum(-1)
         covariance = self._model.vocabulary.head_covariance(layer)
         variance = (
             einsum(values, covariance, "row head d, head d e -> row head e").mul(values).sum(-1)
         )
-        ranks = torch.erf(own / (2 * variance).clamp(min=1e-30).sqrt())
+        ranks = torch.erf(raised / (2 * variance).clamp(min=1e-30).sqrt())
         self._copies = rows.as_keys(ranks[None])[0]
         return v
 
@@ -135,29 +134,25 @@ def measure(
     heads: Sequence[Head],
     targets: Mapping[str, Target],
     budget: Budget,
-    report: OnProgress = silent,
+    on_progress: OnProgress = silent,
 ) -> Scores:
     prompts, layers = examples.prompts, sorted({head.layer for head in heads})
     if max(map(len, prompts)) < 2:
         raise HeadscopeError("a single token can only attend to itself; give more text")
     names = [*targets, *STATISTICS]
 
-    def work(shard: list[int]) -> tuple[Tensor, Floats, Floats]:
-        reducer = _Reducer(model, [prompts[index] for index in shard], targets)
-        model.network.forward(reducer.rows, reducer.hooks(layers), layers=range(layers[-1] + 1))
-        own = [reducer.sums[head.layer][:, model.network.index_of(head)] for head in heads]
-        return torch.stack(own, 1), reducer.positions, reducer.chance
-
-    on_device = torch.zeros(len(names) + 1, len(heads), len(prompts), device=model.device)
+    sums = np.zeros((len(names) + 1, len(heads), len(prompts)))
     positions, chance = np.zeros((2, len(prompts), len(names)))
-    for shard, (part, positions[shard], chance[shard]) in in_shards(
-        [len(tokens) for tokens in prompts], budget, work
-    ):
-        on_device.index_copy_(2, send(np.array(shard), model.device), part)
-        report(np.count_nonzero(positions[:, -1]) / len(prompts))
-    sums = fetch(on_device)
+    for shard, attempt in in_shards([len(tokens) for tokens in prompts], budget):
+        with attempt:
+            reducer = _Reducer(model, [examples.items[index] for index in shard], targets)
+            model.network.forward(reducer.rows, reducer.hooks(layers), layers=range(layers[-1] + 1))
+            parts = [reducer.sums[head.layer][:, model.network.index_of(head)] for head in heads]
+            sums[..., shard] = fetch(torch.stack(parts, 1))
+            positions[shard], chance[shard] = reducer.positions, reducer.chance
+        on_progress(np.count_nonzero(positions[:, -1]) / len(prompts))
     if not np.isfinite(sums).all():
-        raise not_finite(model.network)
+        raise model.network.not_finite()
     weights = np.repeat(positions.T[:, None], len(heads), axis=1)
     weights[names.index("copying")] = sums[-1]
     even = mean_interval(chance.T, positions.T).mean
@@ -182,7 +177,7 @@ def as_result(
     scores: Scores, shown: Sequence[Head], targets: Mapping[str, Target], run: dict[str, Any]
 ) -> Detection:
     """The result for the heads `shown`, which may be fewer than were measured."""
-    kept = np.isin(list(map(str, scores.heads)), list(map(str, shown)))
+    is_shown = np.isin(list(map(str, scores.heads)), list(map(str, shown)))
     reasons = [
         targets[name].when_absent if not count else None
         for name, count in zip(scores.names, scores.positions, strict=True)
@@ -197,7 +192,7 @@ def as_result(
         }
     )
     means = scores.sums / np.where(scores.weights > 0, scores.weights, np.nan)
-    columns = dict(zip(scores.names, means[:, kept], strict=True))
+    columns = dict(zip(scores.names, means[:, is_shown], strict=True))
     per_example = per_example_rows(pd.DataFrame(head_columns(shown)), **columns)
-    rows = score_table(scores)[kept].reset_index(drop=True)
+    rows = score_table(scores)[is_shown].reset_index(drop=True)
     return Detection(run, None, rows, {"chance": chance, "per_example": per_example})

@@ -1,30 +1,32 @@
 """What every method of choosing heads is given, and the simpler methods."""
 
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TypeAlias
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from headscope.data.examples import Example, spread_over
 from headscope.engine.batching import in_shards
-from headscope.engine.estimates import estimated
-from headscope.engine.experiment import Experiment, Variant
+from headscope.engine.estimates import estimated, gated, gradients
+from headscope.engine.experiment import Experiment
 from headscope.engine.intervals import Floats
-from headscope.engine.means import head_means
-from headscope.engine.passes import Passes
-from headscope.engine.replacements import Mean, Zero
-from headscope.engine.sweep import Sums, exactly, sweep
+from headscope.engine.layout import fed_length
+from headscope.engine.loop import Loop
+from headscope.engine.means import means
+from headscope.engine.metrics import Metric
+from headscope.engine.replacements import Fixed
+from headscope.engine.shard import Shard, exactly
+from headscope.engine.sweep import Sums, measure, sweep
 from headscope.model.devices import fetch
-from headscope.model.network import Hooks
-from headscope.model.nodes import Head
-from headscope.model.rows import Rows
+from headscope.model.edits import Constant, Edit
+from headscope.model.network import Network
+from headscope.model.nodes import Head, Node, Place
 
-Unit: TypeAlias = tuple[Head, ...]  # removed as one: a head, or a key/value group
+Group: TypeAlias = tuple[Head, ...]  # removed as one: a head, or a key/value group
 SCORING_TOKENS, ABLATION_TOKENS = 3072, 256
 
 
@@ -32,10 +34,11 @@ SCORING_TOKENS, ABLATION_TOKENS = 3072, 256
 class Situation:
     """One step of pruning."""
 
-    passes: Passes  # of the model as it is by now
-    whole: Passes  # of the model as it came
+    loop: Loop  # on the model as it is by now
+    whole: Network  # the model as it came
+    metric: Metric
     calibration: Sequence[Example]
-    units: Sequence[Unit]  # those that may still go
+    groups: Sequence[Group]  # those that may still go
     repair: str
     is_task: bool
     seed: int
@@ -46,71 +49,85 @@ class Situation:
 
     @property
     def layers(self) -> list[int]:
-        return sorted({unit[0].layer for unit in self.units})
+        return sorted({group[0].layer for group in self.groups})
 
-    def places(self, unit: Unit) -> list[int]:
-        return [self.passes.network.index_of(head) for head in unit]
+    @property
+    def network(self) -> Network:
+        return self.loop.worker.network
+
+    @property
+    def places(self) -> list[Place]:
+        return [(layer, "out") for layer in self.layers]
+
+    def indices(self, group: Group) -> list[int]:
+        return [self.network.index_of(head) for head in group]
+
+    def shard(self, examples: Sequence[Example], indices: Sequence[int]) -> Shard:
+        return Shard(self.loop.worker, Experiment(examples, self.metric), indices)
+
+    def lengths(self, examples: Sequence[Example]) -> list[int]:
+        return [fed_length(example, self.metric) for example in examples]
+
+    def as_it_came(self, examples: Sequence[Example]) -> Floats:
+        """[example]: the metric's sums in the whole model."""
+        sums: Floats = measure(self.whole, examples, self.metric, self.loop.worker.budget)[0]
+        return sums
 
     @cached_property
-    def means(self) -> Mapping[int, Tensor]:
-        """Per layer, [2, head, d_head]. Both kinds of position get what a bias would give."""
-        prompts = [example.tokens for example in self.sample(SCORING_TOKENS // 3)]
-        means = head_means(self.passes.network, prompts, self.layers, self.passes.budget)
-        return {layer: mean[[1, 1]] for layer, mean in means.items()}
-
-    def lowest(self, scores: Mapping[int, Tensor], count: int) -> list[Unit]:
-        """From per-layer scores [head]."""
-        known = {layer: fetch(score) for layer, score in scores.items()}
-        return sorted(self.units, key=lambda u: known[u[0].layer][self.places(u)].sum())[:count]
+    def repaired(self) -> Constant | None:
+        """What a removed head gives. Both kinds of position get what a bias would give."""
+        if self.repair == "none":
+            return None
+        values = means(self.loop, self.sample(SCORING_TOKENS // 3), self.places)
+        return Constant({place: mean[[1, 1]] for place, mean in values.items()})
 
 
-Choose: TypeAlias = Callable[[Situation, int], list[Unit]]  # gives that many units, safest first
+Choose: TypeAlias = Callable[[Situation, int], list[Group]]  # gives that many groups, safest first
 
 
-def at_random(now: Situation, count: int) -> list[Unit]:
-    return sorted(now.units, key=lambda unit: random.Random(f"{now.seed} {unit}").random())[:count]
+def at_random(now: Situation, count: int) -> list[Group]:
+    return sorted(now.groups, key=lambda group: random.Random(f"{now.seed} {group}").random())[
+        :count
+    ]
 
 
-def by_gradient(now: Situation, count: int) -> list[Unit]:
+def by_gradient(now: Situation, count: int) -> list[Group]:
     """Michel et al. 2019: the mean size over examples of the loss's slope in a head's gate,
     scaled to norm 1 in each layer.
     """
     examples = now.sample(SCORING_TOKENS)
 
-    def work(shard: list[int]) -> list[Tensor]:
-        gates: list[Tensor] = []
-        every_rows: list[Rows] = []
-
-        def gated(x: Tensor, rows: Rows) -> Tensor:
-            gates.append(x.new_ones(x.shape[:-1], dtype=torch.float32).requires_grad_())
-            every_rows.append(rows)
-            return (x * gates[-1][..., None]).to(x.dtype)
-
-        hooks: Hooks = {(layer, "out"): gated for layer in now.layers}
-        slopes, _ = now.passes.gradients([examples[index] for index in shard], hooks, gates)
-        pairs = zip(slopes, every_rows, strict=True)
-        return [rows.as_queries(slope)[0].sum(1).abs().sum(0) for slope, rows in pairs]
-
-    parts = [part for _, part in in_shards(now.passes.lengths(examples), now.passes.budget, work)]
-    totals = (torch.stack(own).sum(0) for own in zip(*parts, strict=True))
-    scaled = (total / total.norm().clamp(min=1e-20) for total in totals)
-    return now.lowest(dict(zip(now.layers, scaled, strict=True)), count)
+    totals = {place: np.zeros(len(now.network.heads_of(place[0]))) for place in now.places}
+    for indices, attempt in in_shards(now.lengths(examples), now.loop.worker.budget):
+        with attempt:
+            gates = {
+                place: torch.ones(
+                    len(indices), 1, len(total), device=now.network.device, requires_grad=True
+                )
+                for place, total in totals.items()
+            }
+            hooks = gated(now.network, gates, None)
+            slopes, _ = gradients(now.shard(examples, indices), hooks, [*gates.values()])
+            pairs = zip(totals, slopes, strict=True)
+            totals = {
+                place: totals[place] + fetch(slope.abs().sum((0, 1))) for place, slope in pairs
+            }
+    scores = {layer: x / max(float(np.linalg.norm(x)), 1e-20) for (layer, _), x in totals.items()}
+    return sorted(now.groups, key=lambda group: scores[group[0].layer][now.indices(group)].sum())[
+        :count
+    ]
 
 
 def _ablated(
-    now: Situation, examples: Sequence[Example], units: Sequence[Unit], estimate: bool = False
+    now: Situation, examples: Sequence[Example], groups: Sequence[Group], estimate: bool = False
 ) -> Sums:
-    replacement = Zero() if now.repair == "none" else Mean(lambda: now.means, of_examples=False)
-    variants = [Variant(unit) for unit in units]
-    experiment = Experiment(
-        examples, variants, replacement, now.passes.metric, with_kl=not now.is_task
-    )
-    method = partial(estimated, seed=now.seed) if estimate else exactly
-    return sweep(now.passes.network, experiment, now.passes.budget, method=method)
+    edits = [Edit(tuple(map(Node.of, group))) for group in groups]
+    experiment = Experiment(examples, now.metric, edits, Fixed(now.repaired), not now.is_task)
+    return sweep(now.loop, experiment, partial(estimated, seed=now.seed) if estimate else exactly)
 
 
 def _closest(drift: Floats, changes: Floats, count: int) -> list[int]:
-    """Greedily, the changes [unit, example] that leave the examples nearest to where they began."""
+    """Greedily, the changes [group, example] that leave the examples nearest where they began."""
     chosen: list[int] = []
     for _ in range(min(count, len(changes))):
         after = drift + changes
@@ -121,26 +138,26 @@ def _closest(drift: Floats, changes: Floats, count: int) -> list[int]:
     return chosen
 
 
-def by_ablation(now: Situation, count: int) -> list[Unit]:
+def by_ablation(now: Situation, count: int) -> list[Group]:
     """An exact sweep. On so little text, KL ranks heads far more steadily than the loss does."""
     examples = now.sample(ABLATION_TOKENS)
-    sums = _ablated(now, examples, now.units)
+    sums = _ablated(now, examples, now.groups)
     if now.is_task:
-        drift = sums.baseline - now.whole.measure(examples)[0]
+        drift = sums.baseline - now.as_it_came(examples)
         order = _closest(drift, sums.values - sums.baseline, count)
     else:
         order = np.argsort(sums.kl.sum(1), kind="stable")[:count].tolist()
-    return [now.units[index] for index in order]
+    return [now.groups[index] for index in order]
 
 
-def keeping_behaviour(now: Situation, count: int) -> list[Unit]:
+def keeping_behaviour(now: Situation, count: int) -> list[Group]:
     """For a task: estimates make a shortlist, and exact ablations choose from it."""
     examples = now.sample(SCORING_TOKENS // 4)
-    heads = [head for unit in now.units for head in unit]
+    heads = [head for group in now.groups for head in group]
     sums = _ablated(now, examples, [(head,) for head in heads], estimate=True)
-    starts = np.cumsum([0, *map(len, now.units[:-1])])
+    starts = np.cumsum([0, *map(len, now.groups[:-1])])
     guesses = np.add.reduceat(sums.values - sums.baseline, starts)
-    drift = sums.baseline - now.whole.measure(examples)[0]
-    shortlist = [now.units[index] for index in _closest(drift, guesses, count * 3 // 2 + 3)]
+    drift = sums.baseline - now.as_it_came(examples)
+    shortlist = [now.groups[index] for index in _closest(drift, guesses, count * 3 // 2 + 3)]
     exact = _ablated(now, examples, shortlist)
     return [shortlist[index] for index in _closest(drift, exact.values - exact.baseline, count)]

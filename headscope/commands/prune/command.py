@@ -11,17 +11,17 @@ from typing import Any, Unpack
 import torch
 
 from headscope.commands.prune import curve, split
-from headscope.commands.prune.choice import Unit
+from headscope.commands.prune.choice import Group
 from headscope.commands.prune.gains import gains
 from headscope.commands.prune.repair import check_refit_fits
 from headscope.commands.prune.steps import METHODS, Pruner, Settings
 from headscope.commands.request import ModelLike, Options, Request
-from headscope.commands.sweeping import LongRun
+from headscope.commands.sweeping import Job
 from headscope.data.examples import Examples
 from headscope.data.sources import Data
 from headscope.data.text import SAMPLE, window_count, window_length
 from headscope.data.writing import PathLike, check_folder
-from headscope.engine.metrics import choose_metric
+from headscope.engine.metrics import METRICS, MetricLike, choose_metric
 from headscope.engine.progress import OnProgress, progress_bar, staged
 from headscope.errors import HeadscopeError, is_whole, require_choice, require_count, warn
 from headscope.front.model import Model
@@ -30,8 +30,6 @@ from headscope.results.pruning import Pruning
 from headscope.weights import export
 from headscope.weights.card import REPAIRS
 from headscope.weights.families import FAMILIES
-
-_METRICS = ("loss", "logit-diff", "prob-diff")
 
 
 @torch.inference_mode(False)
@@ -43,7 +41,7 @@ def prune(
     max_effect: float | None = None,
     method: str = "unique",
     repair: str | None = None,
-    metric: str | None = None,
+    metric: MetricLike | None = None,
     eval_text: Data | None = None,
     eval_tokens: int | str | None = None,
     step: int | None = None,
@@ -65,6 +63,8 @@ def prune(
             keeps 90% of its behaviour.
         method: `unique`, `michel`, `gates`, `ablation` or `random`.
         repair: `none`, `mean` (the default for a task) or `refit` (the default for text).
+        metric: as for `ablate`, but not `kl`. `max_effect` bounds a rise in the loss, and a change
+            of any other metric in either direction.
         eval_text: the held-out data; a lone string is a file name. By default, a part of `data`.
         eval_tokens: how much held-out text to use; by default 4,096 tokens.
         step: heads per step; by default a twelfth of the model's.
@@ -80,7 +80,7 @@ def prune(
     controls = require_count("--controls", controls, least=0)
     request = Request("prune", model, data, options)
     request.options |= {} if resume is None else {"resume": resume}
-    long_run = LongRun(request)
+    job = Job(request)
     if save is not None:
         folder = check_folder(save, force)
         if resume is not None and Path(resume).expanduser().resolve().is_relative_to(folder):
@@ -93,8 +93,8 @@ def prune(
         raise HeadscopeError("a view cannot be pruned; prune the model that it came from")
     if save is not None:
         export.check_destination(save, force, loaded.network, loaded.config)
-    units = _units(loaded, request.heads, groups)
-    most = _how_many(remove, units)
+    candidates = _candidates(loaded, request.heads, groups)
+    most = _how_many(remove, candidates)
     parts, is_task = _data(request, eval_text, eval_tokens)
     if remove is None and max_effect is None and not is_task:
         raise HeadscopeError("say when to stop, as in --remove 50% or --max-effect 0.05")
@@ -103,7 +103,18 @@ def prune(
     if not output_bias and (repair == "mean" or export.has_output_bias(loaded.network)):
         raise export.no_bias_in_dense(loaded.config)
     scoring = choose_metric(metric, parts.calibration.items)
-    choose_metric(scoring.name, parts.held_out.items)
+    choose_metric(metric or scoring.name, parts.held_out.items)
+    if scoring.reads_logits and remove is None and max_effect is None:
+        raise HeadscopeError(
+            f"nothing says how far {scoring.name} may move; give --remove or --max-effect"
+        )
+    if not scoring.is_smooth and (
+        method in ("michel", "gates") or (is_task and method == "unique")
+    ):
+        raise HeadscopeError(
+            f"--method {method} needs a gradient, and {scoring.name} has none; use --method "
+            "ablation"
+        )
     asked = 0 if str(request.tokens).lower() == "all" else int(request.tokens)
     split.check_sizes(parts, asked, is_task, repair == "refit", loaded.d_model)
 
@@ -116,7 +127,7 @@ def prune(
         repair,
         scoring,
         is_task,
-        units,
+        candidates,
         most,
         limit,
         step,
@@ -137,8 +148,8 @@ def prune(
         dense=bool(dense),
     )
     run |= {"held_out": parts.held_out.record(), "heads": [*map(str, loaded.heads)]}
-    with long_run.opened(run) as store:
-        pruner = Pruner(loaded, parts, settings, request.budget, store)
+    with job.loop(run, scoring, parts.held_out) as loop:
+        pruner = Pruner(loaded, parts, settings, loop)
         if not pruner.has_behaviour:
             problem = (
                 f"the whole model's {scoring.name}, {pruner.baseline:.3g}, is not clearly above 0"
@@ -148,8 +159,8 @@ def prune(
                     f"{problem}, so there is no behaviour to keep; give more examples, or --remove"
                 )
             warn(f"{problem}, so no share of it is given")
-        with progress_bar("Pruning", request.progress) as report:
-            result = _pruned(pruner, long_run, run, report)
+        with progress_bar("Pruning", request.progress) as on_progress:
+            result = _pruned(pruner, job, run, on_progress)
         try:
             if save is not None:
                 folder = result.model.save(save, dense=dense, force=force)
@@ -158,40 +169,40 @@ def prune(
                 sizes.loc[sizes["quantity"] == "file_bytes", "after"] = size
                 result.run["saved"] = {"folder": str(save), "bytes": size}
         finally:  # a failed save must not cost the curve as well
-            long_run.deliver(result)
+            job.deliver(result)
     return result
 
 
-def _pruned(pruner: Pruner, long_run: LongRun, run: dict[str, Any], report: OnProgress) -> Pruning:
-    own, loaded = pruner.settings, pruner.model
+def _pruned(pruner: Pruner, job: Job, run: dict[str, Any], on_progress: OnProgress) -> Pruning:
+    settings, loaded = pruner.settings, pruner.model
     # Rough shares of the time: the steps, then the controls, then the full repair.
-    steps_end, controls_end = (0.58, 0.7) if own.repair == "refit" else (0.85, 0.97)
+    steps_end, controls_end = (0.58, 0.7) if settings.repair == "refit" else (0.85, 0.97)
     for count in pruner.steps():
-        report(steps_end * count / own.most)
-        if pruner.store.folder is not None:
+        on_progress(steps_end * count / settings.most)
+        if not job.is_plain:
             so_far = {**run, "partial": f"{count} heads are gone so far"}
-            long_run.keep(Pruning(so_far, pruner.baseline, *curve.tables(pruner)))
+            job.keep(Pruning(so_far, pruner.baseline, *curve.tables(pruner)))
     sets, controls = pruner.control_sets(), []
     for order, heads in sets:
         controls.append((order, pruner.measured(heads)))
-        staged(report, steps_end, controls_end)(len(controls) / len(sets))
-    network = pruner.finish(staged(report, controls_end, 1))
+        staged(on_progress, steps_end, controls_end)(len(controls) / len(sets))
+    network = pruner.finish(staged(on_progress, controls_end, 1))
     rows, tables = curve.tables(pruner, controls)
     storage, length = pruner.repairer.storage, window_length(None, loaded.tokenizer)
     tables["gains"] = gains(loaded.network, network, loaded.config, storage, length)
     if math.isfinite(pruner.limit):
         run["options"]["max_effect"] = pruner.limit
     result = Pruning(run, pruner.baseline, rows, tables)
-    if pruner.limit == math.inf and len(result.removed) < own.most:
-        warn(f"whole groups make {len(result.removed)} heads, not the {own.most} of --remove")
+    if pruner.limit == math.inf and len(result.removed) < settings.most:
+        warn(f"whole groups make {len(result.removed)} heads, not the {settings.most} of --remove")
     elif not result.removed:
         warn(f"no head can go within an effect of {pruner.limit:.3g}; raise --max-effect")
     step = {
         "model": loaded.name,
         "revision": loaded.revision,
         "removed": len(result.removed),
-        "method": own.method,
-        "repair": own.repair,
+        "method": settings.method,
+        "repair": settings.repair,
         "data": run["data"]["summary"],
         "summary": result.summary(),
     }
@@ -214,13 +225,13 @@ def _check_options(
         raise HeadscopeError(f"--max-effect is {max_effect!r}; give a number, 0 or more")
     if repair is not None:
         require_choice("repair", repair, REPAIRS)
-    if metric is not None:
-        require_choice("metric", metric, _METRICS)
+    if metric is not None and not callable(metric):
+        require_choice("metric", metric, [name for name, m in METRICS.items() if not m.is_kl])
     if saves and save is None:
         warn("--dense and --force are for saving; they go with --save")
 
 
-def _units(model: Model, heads: Sequence[Head], groups: bool) -> list[Unit]:
+def _candidates(model: Model, heads: Sequence[Head], groups: bool) -> list[Group]:
     if not groups:
         return [(head,) for head in heads]
     if not model.is_grouped:
@@ -228,14 +239,14 @@ def _units(model: Model, heads: Sequence[Head], groups: bool) -> list[Unit]:
     members: dict[tuple[int, int], list[Head]] = {}
     for head in model.heads:
         members.setdefault((head.layer, model.head(head).group), []).append(head)
-    units = [tuple(group) for group in members.values() if set(group) & set(heads)]
-    if split_group := next((unit for unit in units if not set(unit) <= set(heads)), None):
+    candidates = [tuple(group) for group in members.values() if set(group) & set(heads)]
+    if split_group := next((group for group in candidates if not set(group) <= set(heads)), None):
         raise HeadscopeError(f"--heads splits the group {', '.join(split_group)}; name all of it")
-    return units
+    return candidates
 
 
-def _how_many(remove: int | str | None, units: Sequence[Unit]) -> int:
-    total, least = sum(map(len, units)), min(map(len, units))
+def _how_many(remove: int | str | None, candidates: Sequence[Group]) -> int:
+    total, least = sum(map(len, candidates)), min(map(len, candidates))
     if remove is None:
         return total
     is_share = str(remove).endswith("%")

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 import torch
 
+from headscope.data.examples import Example
 from headscope.model.devices import fetch
 from headscope.model.network import Network
 from headscope.model.nodes import Head
@@ -35,13 +36,13 @@ def sizes_without(
 
     def sizes(heads: Collection[Head]) -> tuple[int, int]:
         count, cache = whole
-        for layer, own in enumerate(block.attention for block in network.blocks):
-            pairs = zip(own.head_numbers, own.groups, strict=True)
+        for layer, attention in enumerate(block.attention for block in network.blocks):
+            pairs = zip(attention.head_numbers, attention.groups, strict=True)
             groups = [group for number, group in pairs if Head(layer, number) not in heads]
-            lost_q = (own.n_heads - len(groups)) * own.d_head
-            lost_kv = 2 * (own.n_kv_heads - len(set(groups))) * own.d_head
-            count -= (lost_q + lost_kv) * (width + own.qkv.has_bias) + lost_q * width
-            count += width * (bool(heads) and output_bias and not own.out.has_bias)
+            lost_q = (attention.n_heads - len(groups)) * attention.d_head
+            lost_kv = 2 * (attention.n_kv_heads - len(set(groups))) * attention.d_head
+            count -= (lost_q + lost_kv) * (width + attention.qkv.has_bias) + lost_q * width
+            count += width * (bool(heads) and output_bias and not attention.out.has_bias)
             cache -= lost_kv * network.embedding.element_size()
         return count, cache
 
@@ -56,14 +57,14 @@ def _in_attention(network: Network) -> int:
 @torch.no_grad()
 def _latencies(networks: list[Network], length: int) -> list[float]:
     """Median milliseconds for the logits after `length` tokens; taken in turns, against drift."""
-    rows = Batch([(0,) * length], networks[0].device).rows()
+    rows = Batch([Example((0,) * length)], networks[0].device).rows()
     times: list[list[float]] = [[] for _ in networks]
     for _ in range(1 + _REPEATS):
-        for network, own in zip(networks, times, strict=True):
+        for network, taken in zip(networks, times, strict=True):
             start = time.perf_counter()
             fetch(network.logits(network.final_norm(network.forward(rows, {})[:, -1]))[0, 0])
-            own.append(1000 * (time.perf_counter() - start))
-    return [statistics.median(own[1:]) for own in times]
+            taken.append(1000 * (time.perf_counter() - start))
+    return [statistics.median(taken[1:]) for taken in times]
 
 
 def gains(

@@ -10,11 +10,12 @@ from torch import Tensor
 from headscope.commands.prune import repair
 from headscope.data.examples import Example, Examples, spread_over
 from headscope.engine.batching import Budget
-from headscope.engine.means import head_means
+from headscope.engine.loop import Loop
+from headscope.engine.means import means
 from headscope.engine.progress import OnProgress, silent
 from headscope.front.model import Model
 from headscope.model.network import Network
-from headscope.model.nodes import Head
+from headscope.model.nodes import Head, Place
 from headscope.weights.export import narrowest_dtype
 
 QUICK_TOKENS = 4096  # for the refits on the way; a full one takes everything
@@ -38,32 +39,35 @@ class Repairer:
         return narrowest_dtype(self.model.network, self.model.config)
 
     @cached_property
-    def _means(self) -> dict[int, Tensor]:
-        return head_means(self.model.network, self.calibration.prompts, self.layers, self.budget)
+    def _means(self) -> dict[Place, Tensor]:
+        loop = Loop.here(self.model.network, self.budget)
+        return means(loop, self.calibration.items, [(layer, "out") for layer in self.layers])
 
     def _refit(self, examples: Sequence[Example], quick: bool) -> repair.Refit:
-        network, prompts = self.model.network, [example.tokens for example in examples]
-        return repair.Refit(network, prompts, self.budget, self.storage, self.output_bias, quick)
+        network = self.model.network
+        return repair.Refit(network, examples, self.budget, self.storage, self.output_bias, quick)
 
     def key(self, heads: Collection[Head], full: bool) -> tuple[list[Head], bool]:
         """All that a network depends on. Only a refit has a quick and a full form."""
         return sorted(heads), full and self.kind == "refit"
 
-    def __call__(self, heads: Collection[Head], full: bool, report: OnProgress = silent) -> Network:
+    def __call__(
+        self, heads: Collection[Head], full: bool, on_progress: OnProgress = silent
+    ) -> Network:
         key = self.key(heads, full)
         if self._latest is None or self._latest[0] != key:
             self._latest = None  # or two networks would be held at once
-            self._latest = key, self._repaired(*key, report)
+            self._latest = key, self._repaired(*key, on_progress)
         return self._latest[1]
 
-    def _repaired(self, heads: list[Head], full: bool, report: OnProgress) -> Network:
+    def _repaired(self, heads: list[Head], full: bool, on_progress: OnProgress) -> Network:
         if not heads or self.kind == "none":
             return repair.cut(self.model.network, heads)
         if self.kind == "mean":
             return repair.with_means(self.model.network, heads, self._means, self.storage)
         if full:
             self._quick = None  # its memory is needed now
-            return self._refit(self.calibration.items, quick=False)(heads, report)
+            return self._refit(self.calibration.items, quick=False)(heads, on_progress)
         if self._quick is None:
             self._quick = self._refit(spread_over(self.calibration.items, QUICK_TOKENS), quick=True)
         return self._quick(heads)

@@ -4,23 +4,22 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from headscope.commands.prune import choice
-from headscope.commands.prune.choice import Choose, Situation, Unit
+from headscope.commands.prune.choice import Choose, Group, Situation
 from headscope.commands.prune.gates import by_gates
 from headscope.commands.prune.repairer import Repairer
 from headscope.commands.prune.split import Split
 from headscope.commands.prune.unique import by_unique_part
-from headscope.engine.batching import Budget
 from headscope.engine.intervals import Floats, mean_interval
+from headscope.engine.loop import Arrays, Loop, Worker
 from headscope.engine.metrics import Metric
-from headscope.engine.passes import Passes
 from headscope.engine.progress import OnProgress, silent
+from headscope.engine.sweep import measure
 from headscope.front.model import Model
-from headscope.jobs.store import Store
 from headscope.model.network import Network
 from headscope.model.nodes import Head
 from headscope.weights.export import with_output_biases
@@ -42,7 +41,7 @@ class Settings:
     repair: str
     metric: Metric
     is_task: bool
-    units: Sequence[Unit]
+    groups: Sequence[Group]
     most: int  # heads to remove
     limit: float | None  # on the damage; None for a task's default, and inf for none
     step: int | None
@@ -56,38 +55,35 @@ class Settings:
         return self.step or (max(1, min(usual, left // 6)) if self.is_task else usual)
 
 
-class Point(NamedTuple):
+class Step(NamedTuple):
     heads: list[Head]  # that are gone, in the order they went
     sums: Floats  # [2, example]: the held-out metric's sums, and their weights
     quick: bool  # whether a refit, if there is one, was of the quick kind
 
 
 class Pruner:
-    """Each choice and each measurement is kept in the store, so a rerun replays them at once."""
+    """Each choice and each measurement is a unit, so a resumed run replays them at once."""
 
-    def __init__(
-        self, model: Model, data: Split, settings: Settings, budget: Budget, store: Store
-    ) -> None:
-        self.model, self.settings, self.store = model, settings, store
-        self._data, self._budget = data, budget
-        layers = {unit[0].layer for unit in settings.units}
+    def __init__(self, model: Model, data: Split, settings: Settings, loop: Loop) -> None:
+        self.model, self.settings, self._data, self._loop = model, settings, data, loop
+        budget = loop.worker.budget
+        layers = {group[0].layer for group in settings.groups}
         self.repairer = Repairer(
             model, settings.repair, layers, data.calibration, budget, settings.output_bias
         )
         self.gone: list[Head] = []
         self.whole = self.measured([]).sums
-        self.points = [Point([], self.whole, quick=False)]
+        self.history = [Step([], self.whole, quick=False)]
 
-    def _passes(self, network: Network) -> Passes:
-        return Passes(network, self.settings.metric, self._budget)
+    def measured(
+        self, heads: list[Head], full: bool = False, on_progress: OnProgress = silent
+    ) -> Step:
+        def unit(worker: Worker, on_progress: OnProgress) -> Arrays:
+            network, examples = self.repairer(heads, full, on_progress), self._data.held_out.items
+            return {"sums": measure(network, examples, self.settings.metric, worker.budget)}
 
-    def measured(self, heads: list[Head], full: bool = False, report: OnProgress = silent) -> Point:
-        def measure() -> dict[str, Floats]:
-            passes = self._passes(self.repairer(heads, full, report))
-            return {"sums": passes.measure(self._data.held_out.items)}
-
-        found = self.store.remembered("measure", self.repairer.key(heads, full), measure)
-        return Point(heads, found["sums"], quick=not full)
+        arrays = self._loop.once("measure", self.repairer.key(heads, full), unit, on_progress)
+        return Step(heads, arrays["sums"], quick=not full)
 
     @property
     def baseline(self) -> float:
@@ -97,60 +93,60 @@ class Pruner:
     def has_behaviour(self) -> bool:
         """A share of a difference that may be zero, or points the wrong way, means nothing."""
         whole = mean_interval(self.whole[:1], self.whole[1])
-        return not self.settings.metric.compares_answers or bool(
-            np.fmin(whole.low, whole.mean)[0] > 0
-        )
+        metric = self.settings.metric
+        return metric.is_loss or metric.reads_logits or bool(np.fmin(whole.low, whole.mean)[0] > 0)
 
     @property
     def limit(self) -> float:
         if self.settings.limit is not None:
             return self.settings.limit
-        if self.settings.metric.compares_answers:
-            return abs(self.baseline) * (1 - _KEPT_BY_DEFAULT)
-        return -math.log(_KEPT_BY_DEFAULT)
+        if self.settings.metric.is_loss:
+            return -math.log(_KEPT_BY_DEFAULT)
+        return abs(self.baseline) * (1 - _KEPT_BY_DEFAULT)
 
-    def _is_within_limit(self, point: Point) -> bool:
-        effect = point.sums[0].sum() / point.sums[1].sum() - self.baseline
-        return bool(
-            (abs(effect) if self.settings.metric.compares_answers else effect) <= self.limit
-        )
+    def _is_within_limit(self, step: Step) -> bool:
+        effect = step.sums[0].sum() / step.sums[1].sum() - self.baseline
+        return bool((effect if self.settings.metric.is_loss else abs(effect)) <= self.limit)
 
-    def _chosen(self, units: Sequence[Unit], count: int) -> list[Unit]:
-        own = self.settings
+    def _chosen(self, groups: Sequence[Group], count: int) -> list[Group]:
+        settings = self.settings
 
-        def choose() -> dict[str, Any]:
+        def unit(worker: Worker, on_progress: OnProgress) -> Arrays:
             # A random order needs no repaired model, and the only choice needs no method.
-            is_blind = own.method == "random" or (count >= len(units) and self.limit == math.inf)
-            whole = self._passes(self.model.network)
-            passes = whole if is_blind else self._passes(self.repairer(self.gone, full=False))
-            examples, number = self._data.calibration.items, len(self.points) - 1
-            now = Situation(
-                passes, whole, examples, units, own.repair, own.is_task, own.seed, number
+            is_blind = settings.method == "random" or (
+                count >= len(groups) and self.limit == math.inf
             )
-            chosen = METHODS["random" if is_blind else own.method](now, count)
-            return {"units": np.array([units.index(unit) for unit in chosen])}
+            whole, examples = self.model.network, self._data.calibration.items
+            loop = Loop.here(whole if is_blind else self.repairer(self.gone, False), worker.budget)
+            how = settings.repair, settings.is_task, settings.seed, len(self.history) - 1
+            now = Situation(loop, whole, settings.metric, examples, groups, *how)
+            chosen = METHODS["random" if is_blind else settings.method](now, count)
+            return {"units": np.array([groups.index(group) for group in chosen])}
 
-        found = self.store.remembered("choose", (self.gone, count), choose)
-        return [units[index] for index in found["units"]]
+        return [groups[i] for i in self._loop.once("choose", (self.gone, count), unit)["units"]]
 
     def steps(self) -> Iterator[int]:
-        """Extends `gone` and `points`, and yields how many heads are gone after each step."""
-        own, n_heads = self.settings, len(self.model.heads)
+        """Extends `gone` and `history`, and yields how many heads are gone after each step."""
+        settings, n_heads = self.settings, len(self.model.heads)
         ceiling, full = n_heads, False
-        while units := [
-            u for u in own.units if u[0] not in self.gone and len(self.gone) + len(u) <= own.most
+        while groups := [
+            u
+            for u in settings.groups
+            if u[0] not in self.gone and len(self.gone) + len(u) <= settings.most
         ]:
             count = len(self.gone)
-            size = min(ceiling, own.step_size(n_heads, n_heads - count), own.most - count)
-            chosen = self._chosen(units, max(1, size // max(map(len, units))))
+            size = min(ceiling, settings.step_size(n_heads, n_heads - count), settings.most - count)
+            chosen = self._chosen(groups, max(1, size // max(map(len, groups))))
             while chosen:
-                heads = [*self.gone, *(head for unit in chosen for head in unit)]
-                if len(heads) == own.most and self.limit == math.inf:
+                heads = [*self.gone, *(head for group in chosen for head in group)]
+                if len(heads) == settings.most and self.limit == math.inf:
                     self.gone = heads  # `finish` measures it, after its full repair
                     return
-                if self._is_within_limit(point := self.measured(heads, full)):
+                if self._is_within_limit(step := self.measured(heads, full)):
                     break
-                if own.repair == "refit" and not full:  # near the limit, only the real thing tells
+                if (
+                    settings.repair == "refit" and not full
+                ):  # near the limit, only the real thing tells
                     full = True
                     continue
                 chosen = chosen[: len(chosen) // 2]
@@ -158,36 +154,38 @@ class Pruner:
             if not chosen:
                 return
             self.gone = heads
-            self.points.append(point)
+            self.history.append(step)
             yield len(heads)
 
-    def finish(self, report: OnProgress) -> Network:
+    def finish(self, on_progress: OnProgress) -> Network:
         """The final model. Its full repair is dropped if only the quick one is within the limit."""
-        last = self.measured(self.gone, True, report)
+        last = self.measured(self.gone, True, on_progress)
         if is_kept := self._is_within_limit(last):
-            self.points = [*(point for point in self.points if point.heads != self.gone), last]
-        network = self.repairer(self.gone, is_kept, report)
+            self.history = [*(step for step in self.history if step.heads != self.gone), last]
+        network = self.repairer(self.gone, is_kept, on_progress)
         return with_output_biases(network) if self.gone and self.settings.output_bias else network
 
     def control_sets(self) -> list[tuple[int, list[Head]]]:
         """Per random order and for a few of the steps: as many heads, taken in that order."""
-        own = self.settings
-        counts = sorted({len(self.gone), *(len(point.heads) for point in self.points)} - {0})
+        settings = self.settings
+        counts = sorted({len(self.gone), *(len(step.heads) for step in self.history)} - {0})
         places = {
             math.ceil(len(counts) * (i + 1) / CONTROL_POINTS) - 1 for i in range(CONTROL_POINTS)
         }
         sets = []
-        for order in range(own.controls if counts else 0):
-            shuffled = np.random.default_rng([own.seed, order]).permutation(len(own.units))
-            units = [own.units[index] for index in shuffled]
-            sets += [(order, _filled(units, counts[place])) for place in sorted(places)]
+        for order in range(settings.controls if counts else 0):
+            shuffled = np.random.default_rng([settings.seed, order]).permutation(
+                len(settings.groups)
+            )
+            groups = [settings.groups[index] for index in shuffled]
+            sets += [(order, _filled(groups, counts[place])) for place in sorted(places)]
         return sets
 
 
-def _filled(units: Sequence[Unit], count: int) -> list[Head]:
-    """Up to `count` heads, in whole units. Groups differ in size once a model has been pruned."""
+def _filled(groups: Sequence[Group], count: int) -> list[Head]:
+    """Up to `count` heads, in whole groups. Groups differ in size once a model has been pruned."""
     heads: list[Head] = []
-    for unit in units:
-        if len(heads) + len(unit) <= count:
-            heads += unit
+    for group in groups:
+        if len(heads) + len(group) <= count:
+            heads += group
     return heads

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headscope.commands.prune.choice import SCORING_TOKENS, Situation, Unit, keeping_behaviour
+from headscope.commands.prune.choice import SCORING_TOKENS, Group, Situation, keeping_behaviour
 from headscope.commands.prune.repair import HEADS_RIDGE, regularized
 from headscope.engine.batching import in_shards
+from headscope.engine.estimates import gradients
 from headscope.model.devices import send
 from headscope.model.network import Hooks
 from headscope.model.rows import Rows
@@ -32,16 +33,16 @@ class _Layer:
             self._precision = torch.linalg.inv(covariance.double()).float()
             self._errors = (flat @ self._precision).view_as(outputs)
 
-    def cost(self, places: Sequence[int]) -> float:
-        if not places:
+    def cost(self, indices: Sequence[int]) -> float:
+        if not indices:
             return 0.0
-        errors, slopes = self._errors[:, places].flatten(1), self._slopes[:, places].flatten(1)
+        errors, slopes = self._errors[:, indices].flatten(1), self._slopes[:, indices].flatten(1)
         if self._precision is None:
             moved = (errors * slopes).sum(1).numpy()
             return float(np.square(np.add.reduceat(moved, range(0, len(moved), _STRETCH))).sum())
         # With P the inverse covariance, what the kept heads cannot predict is (x P)_S (P_SS)⁻¹.
         columns = torch.arange(len(self._precision), device="cpu").view(self._errors.shape[1:])
-        columns = columns[places].flatten()
+        columns = columns[indices].flatten()
         errors = torch.linalg.solve(self._precision[columns][:, columns], errors, left=False)
         return float((errors * slopes).sum(1).square().sum())
 
@@ -49,46 +50,48 @@ class _Layer:
 def _layers(now: Situation) -> dict[int, _Layer]:
     examples = now.sample(SCORING_TOKENS)
 
-    def work(shard: list[int]) -> list[Tensor]:
-        outputs: list[Tensor] = []
-        later: list[Tensor] = []
+    outputs: list[Tensor] = []
+    later: list[Tensor] = []
 
-        def keep(x: Tensor, rows: Rows) -> Tensor:
-            outputs.append(x if x.requires_grad else x.requires_grad_())
-            later.append(send(np.flatnonzero(rows.slot), x.device))  # all but the sink
-            return x
+    def keep(x: Tensor, rows: Rows) -> Tensor:
+        outputs.append(x if x.requires_grad else x.requires_grad_())
+        later.append(send(np.flatnonzero(rows.slot), x.device))  # all but the sink
+        return x
 
-        hooks: Hooks = {(layer, "out"): keep for layer in now.layers}
-        own = [examples[index] for index in shard]
-        slopes, _ = now.passes.gradients(own, hooks, outputs, sampling_seed=now.seed + now.number)
-        parts = zip(outputs, slopes, later, strict=True)
-        return [torch.cat([x.detach(), slope])[:, rows].float() for x, slope, rows in parts]
-
-    shards = [part for _, part in in_shards(now.passes.lengths(examples), now.passes.budget, work)]
+    hooks: Hooks = dict.fromkeys(now.places, keep)
+    shards = []
+    for indices, attempt in in_shards(now.lengths(examples), now.loop.worker.budget):
+        del outputs[:], later[:]
+        with attempt:
+            slopes, _ = gradients(
+                now.shard(examples, indices), hooks, outputs, now.seed + now.number
+            )
+            parts = zip(outputs, slopes, later, strict=True)
+            shards.append([torch.cat([x.detach(), g])[:, rows].float() for x, g, rows in parts])
     layers = {}
     for layer in now.layers:
-        outputs, slopes = torch.cat([shard.pop(0) for shard in shards], 1)
-        layers[layer] = _Layer(outputs, slopes, now.repair)
+        both = torch.cat([shard.pop(0) for shard in shards], 1)
+        layers[layer] = _Layer(both[0], both[1], now.repair)
     return layers
 
 
-def by_unique_part(now: Situation, count: int) -> list[Unit]:
+def by_unique_part(now: Situation, count: int) -> list[Group]:
     """Greedy. After each pick its layer is scored again, so twins do not both go."""
     if now.is_task:
         return keeping_behaviour(now, count)
     layers = _layers(now)
-    chosen: list[Unit] = []
+    chosen: list[Group] = []
 
-    def costs_in(layer: int) -> dict[Unit, float]:
-        gone = [place for unit in chosen if unit[0].layer == layer for place in now.places(unit)]
+    def costs_in(layer: int) -> dict[Group, float]:
+        gone = [i for group in chosen if group[0].layer == layer for i in now.indices(group)]
         before = layers[layer].cost(gone)
         return {
-            unit: (layers[layer].cost(gone + now.places(unit)) - before) / len(unit)
-            for unit in now.units
-            if unit[0].layer == layer and unit not in chosen
+            group: (layers[layer].cost(gone + now.indices(group)) - before) / len(group)
+            for group in now.groups
+            if group[0].layer == layer and group not in chosen
         }
 
-    costs = {unit: cost for layer in layers for unit, cost in costs_in(layer).items()}
+    costs = {group: cost for layer in layers for group, cost in costs_in(layer).items()}
     while costs and len(chosen) < count:
         chosen.append(min(costs, key=costs.__getitem__))
         del costs[chosen[-1]]

@@ -1,45 +1,14 @@
-"""The verbs for results that were saved."""
+"""What changes between checkpoints, data sets or methods?"""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TypeAlias
 
-from headscope.commands.ablation import with_controls_apart
-from headscope.commands.effects import unfinished
+from headscope.commands.read import ResultLike, as_result
 from headscope.data.writing import PathLike, check_writable
 from headscope.errors import HeadscopeError
-from headscope.jobs.store import Store, read_manifest
 from headscope.results import files
 from headscope.results.base import FIGURE_SUFFIXES, Result
 from headscope.results.comparison import Comparison, line_up
-from headscope.results.reader import read_file
-
-ResultLike: TypeAlias = Result | PathLike
-
-
-def read(path: PathLike) -> Result:
-    """Open what `.save`, `--out` or `--json` wrote, or a `--resume` folder.
-
-    The result of an unfinished run has `run["partial"]`, and says so wherever it is shown.
-    """
-    path = Path(path).expanduser()
-    if not path.is_dir():
-        return read_file(path)
-    store = Store(path, read_manifest(path))
-    if kept := store.get("result"):
-        return read_file(path / "result.parquet", kept["parquet"].tobytes())
-    result = unfinished(store)
-    return with_controls_apart(result) if "heads" in result.df else result
-
-
-def as_result(source: ResultLike) -> Result:
-    if isinstance(source, Result):
-        return source
-    if not isinstance(source, str | Path) and not hasattr(source, "__fspath__"):
-        raise HeadscopeError(
-            f"a {type(source).__name__} is not a result; give results or their files"
-        )
-    return read(source)
 
 
 def compare(

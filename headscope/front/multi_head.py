@@ -146,7 +146,10 @@ class MultiHeadAttention(_Attends):
         model = model if isinstance(model, Model) else load(model)
         block = model.network.blocks[parse_layers([layer], model.n_layers)[0]]
         own = block.attention
-        if model.is_rotary or block.removal or own.n_heads * own.d_head != model.d_model:
+        is_edited = any(
+            node.layer == layer and node.site in ("out", "attn") for node in model.edited_nodes
+        )
+        if model.is_rotary or is_edited or own.n_heads * own.d_head != model.d_model:
             raise HeadscopeError(
                 f"layer {layer} of {model.name} has rotary positions or lacks heads, which this "
                 "module cannot express; use a whole GPT-2 layer"

@@ -1,0 +1,82 @@
+"""The verb that names what heads do."""
+
+from collections.abc import Mapping
+from typing import Unpack
+
+import pandas as pd
+
+from headscope.commands import composition
+from headscope.commands.detect import scores as detection
+from headscope.commands.detect import targets
+from headscope.commands.effects import Sweeper
+from headscope.commands.request import ModelLike, Options, Request
+from headscope.commands.variants import CONTROLS, with_controls
+from headscope.data.examples import Examples
+from headscope.data.sources import Data
+from headscope.engine.experiment import Experiment
+from headscope.engine.loop import Loop
+from headscope.engine.metrics import choose_metric
+from headscope.engine.progress import progress_bar
+from headscope.engine.replacements import METHODS, replacement_for
+from headscope.errors import require_choice
+from headscope.model.nodes import Head, Node
+from headscope.results.detection import Detection
+
+
+def detect(
+    model: ModelLike,
+    data: Data | None = None,
+    *,
+    patterns: Mapping[str, targets.PatternLike] | None = None,
+    confirm: bool = False,
+    method: str = "mean",
+    **options: Unpack[Options],
+) -> Detection:
+    """Score what each head attends to and whether it copies, and name its roles.
+
+    Args:
+        data: by default the `induction` task.
+        patterns: your own targets, by name. Each is a function from an example's token strings
+            to (query, key) tuples or to a [query, key] matrix of booleans.
+        confirm: also remove the induction heads together, beside random sets, and name the
+            previous-token head that feeds each.
+        method: how `confirm` removes them: `mean`, `zero` or `resample`.
+    """
+    require_choice("method", method, METHODS)
+    request = Request("detect", model, data, options)
+    loaded, heads, examples = request.model, request.heads, request.examples("induction")
+    wanted = targets.with_own(patterns, loaded.tokenizer)
+    run = request.record(
+        examples, patterns=list(patterns or ()), confirm=bool(confirm), method=method
+    )
+    run["windowed_layers"] = detection.windowed_layers(loaded, examples)
+    # A feeder may lie outside the selection.
+    measured = (
+        [head for head in loaded.heads if head.layer <= heads[-1].layer] if confirm else heads
+    )
+    with progress_bar("Scoring", request.progress) as bar:
+        scores = detection.measure(loaded, examples, measured, wanted, request.budget, bar)
+    result = detection.as_result(scores, heads, wanted, run)
+    if confirm and (induction := result.with_role("induction")):
+        previous = detection.as_result(scores, measured, wanted, run).with_role("previous_token")
+        result.baseline, tables = _confirm(request, examples, induction, previous, method)
+        result.tables |= tables
+    return request.deliver(result)
+
+
+def _confirm(
+    request: Request, examples: Examples, heads: list[Head], previous: list[Head], method: str
+) -> tuple[float | None, dict[str, pd.DataFrame]]:
+    model, loss = request.model, choose_metric("loss", examples.items)
+    pool = model.select_nodes("heads")
+    edits, labels = with_controls([*map(Node.of, heads)], pool, CONTROLS, request.seed)
+    replacement = replacement_for(method, examples, examples, request.seed)
+    experiment = Experiment(examples.items, loss, edits, replacement, with_kl=True)
+    loop = Loop.here(model.network, request.budget)
+    removed = Sweeper(request.progress).effects(loop, experiment, labels, {})
+    feeders = composition.strongest_feeders(model, heads, previous)
+    return removed.baseline, {
+        "confirm": removed.df,
+        "controls": removed.controls,
+        "feeders": feeders,
+    }
