@@ -109,7 +109,9 @@ class Shard:
             rows, hooks, layers=stretch, cache=self._cache, frozen=stretch, outputs=last
         )
         for layer in (layer for layer, site in streams if site == "resid"):
-            q, k, v = network.blocks[layer].project(reached.at((layer, "resid"), rows), rows)
+            q, k, v = network.blocks[layer].project(
+                reached.at((layer, "resid"), rows), rows.positions
+            )
             reached.kept |= {
                 (layer, "q"): (q, rows),
                 (layer, "k"): (k, rows),

@@ -19,6 +19,7 @@ from headscope.model.rows import Rows
 # Gets an activation and the rows it holds, and returns the activation to go on with.
 Hook: TypeAlias = Callable[[Tensor, Rows], Tensor]
 Hooks: TypeAlias = Mapping[Place, Hook]
+Visit: TypeAlias = Callable[[Site, Tensor], Tensor]  # the same, within one block
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,16 +32,19 @@ class Block:
     after_attention: Norm | None = None  # with these norms, heads do not add up linearly
     after_mlp: Norm | None = None
 
-    def project(self, residual: Tensor, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
-        return self.attention.project(self.attention_norm(residual), rows.positions)
+    def project(
+        self, residual: Tensor, positions: Tensor, multiply: Multiply = Linear.__call__
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return self.attention.project(self.attention_norm(residual), positions, multiply)
 
     def finish(
         self,
         residual: Tensor,
         attention_output: Tensor,
-        visit: Callable[[Site, Tensor], Tensor] = lambda site, x: x,
+        visit: Visit | None = None,
         multiply: Multiply = Linear.__call__,
     ) -> Tensor:
+        visit = visit or (lambda site, x: x)
         attention = visit("attn", normed(attention_output, self.after_attention))
         middle = residual if self.parallel else residual + attention
         mlp = self.mlp(self.mlp_norm(visit("mlp_in", middle)), multiply)
@@ -63,6 +67,34 @@ class Block:
 
 def normed(x: Tensor, norm: Norm | None) -> Tensor:
     return x if norm is None else norm(x.float())
+
+
+class Products:
+    """How a pass applies the blocks' linear maps: here, just as they are.
+
+    Precision and back ends are subclasses of this, and stay out of the block's maths.
+    """
+
+    def multiply(self, layer: int, rows: Rows) -> Multiply:
+        return Linear.__call__
+
+    def project(self, block: Block, layer: int, residual: Tensor, rows: Rows) -> Sequence[Tensor]:
+        return block.project(residual, rows.positions, self.multiply(layer, rows))
+
+    def finish(
+        self,
+        block: Block,
+        layer: int,
+        residual: Tensor,
+        heads: Tensor,
+        rows: Rows,
+        visit: Visit | None,
+    ) -> Tensor:
+        multiply = self.multiply(layer, rows)
+        return block.finish(residual, block.attention.write(heads, multiply), visit, multiply)
+
+
+PLAIN = Products()
 
 
 @dataclass
@@ -175,6 +207,7 @@ class Network:
         cache: Cache | None = None,
         frozen: range = range(0),
         outputs: Rows | None = None,
+        products: Products = PLAIN,
     ) -> Tensor:
         """The residual stream after `layers`: [variant, row, d_model].
 
@@ -195,15 +228,21 @@ class Network:
             if cache is not None and layer in frozen:
                 heads = cache.at((layer, "out"), queries)
             else:
-                heads = self.heads(layer, residual, rows, queries, hooks, cache)
-            written = block.attention.write(_hooked(hooks, (layer, "out"), heads, queries))
-            visit = partial(self._visit, hooks, layer, queries)
-            residual = block.finish(queries.take(residual, rows), written, visit)
+                heads = self.heads(layer, residual, rows, queries, hooks, cache, products)
+            heads = _hooked(hooks, (layer, "out"), heads, queries)
+            residual, visit = queries.take(residual, rows), self._visitor(hooks, layer, queries)
+            residual = products.finish(block, layer, residual, heads, queries, visit)
             residual = self.viewed((layer + 1, "resid"), residual, queries)
         return _hooked(hooks, (layers.stop, "resid"), residual, outputs)
 
-    def _visit(self, hooks: Hooks, layer: int, rows: Rows, site: Site, x: Tensor) -> Tensor:
-        return _hooked(hooks, (layer, site), self.viewed((layer, site), x, rows), rows)
+    def _visitor(self, hooks: Hooks, layer: int, rows: Rows) -> Visit | None:
+        """None where nothing looks into the block, which may then run as one piece."""
+        inside = {(layer, site) for site in ("attn", "mlp_in", "mlp")}
+        if all(inside.isdisjoint(x) for x in (hooks, *(edit.places for edit in self.edits))):
+            return None
+        return lambda site, x: _hooked(
+            hooks, (layer, site), self.viewed((layer, site), x, rows), rows
+        )
 
     def heads(
         self,
@@ -213,10 +252,11 @@ class Network:
         queries: Rows,
         hooks: Hooks,
         cache: Cache | None,
+        products: Products = PLAIN,
     ) -> Tensor:
         """One layer's heads' outputs at `queries`: [variant, row, head, d_head]."""
         block = self.blocks[layer]
-        q, k, v = block.project(residual, rows)
+        q, k, v = products.project(block, layer, residual, rows)
         q = _hooked(hooks, (layer, "q"), queries.take(q, rows), queries)
         k = _hooked(hooks, (layer, "k"), k, rows)
         v = _hooked(hooks, (layer, "v"), v, rows)

@@ -111,6 +111,12 @@ class Effects(Result):
         if "exact" not in self.df:
             return []
         notes = ["an estimate's interval does not cover the error of estimating"]
+        rough = self.df[~self.df["exact"]]
+        if "node" in rough and rough["node"].str.match(r"embed|resid|mlp0\b").any():
+            notes.append(
+                "estimates of embed, resid and mlp0 can miss nearly all of the effect, since a "
+                "slope says little about so large a change; run those without --estimate"
+            )
         if "verification" not in self.tables:
             return [*notes, "estimates screen; --verify K reruns the top K exactly"]
         check = self.tables["verification"].iloc[0]

@@ -52,8 +52,11 @@ class Lens(Result):
         which = "the first prompt" if self.run["data"]["examples"] > 1 else "the prompt"
         if "position" in shown:
             last = shown["position"].unique()[-_POSITIONS_SHOWN:]
-            shown = shown[shown["position"].isin(last)]
-            tables = self._by_position(shown, [*map(str, last)], which)
+            tables = self._by_position(
+                shown[shown["position"].isin(last)], [*map(str, last)], which
+            )
+            if shown["position"].nunique() > len(last):
+                notes.append(f"these are the last {len(last)} positions; --plot and --out have all")
             notes.append(
                 f"each position predicts {'the answer' if has_answers else 'the next token'}"
             )
