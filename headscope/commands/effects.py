@@ -18,6 +18,7 @@ from headscope.engine.replacements import ZERO, Mean
 from headscope.engine.shard import Method, exactly
 from headscope.engine.sweep import Sums, lengths_of, sweep
 from headscope.errors import HeadscopeError, require_count
+from headscope.model.devices import allows_tf32
 from headscope.model.rows import Bools, slot_of
 from headscope.results.effects import Effects
 from headscope.results.forecast import Forecast
@@ -88,6 +89,7 @@ class Sweeper:
         first_loop, first = self._first_stage(loop, experiment)
         with progress_bar("Estimating" if self.estimate else "Sweeping", self.progress) as bar:
             sums = sweep(first_loop, first, self._method, "sweep", bar)
+        run["precision"] = precision_record(loop, sums)
         result = _result(form, present, sums, run)
         if not self.estimate:
             return result
@@ -99,7 +101,7 @@ class Sweeper:
                 # Named after its variants, since a redone estimate may rank them otherwise.
                 exact = sweep(loop, chosen, exactly, f"verify{digest(top.tolist())[:8]}", bar)
             sums.values[top] = exact.values - exact.baseline + sums.baseline
-            sums.kl[top] = exact.kl
+            sums.kl[top], run["precision"] = exact.kl, precision_record(loop, exact)
             result = _result(form, present, sums, run)
         result.df = result.df.assign(exact=np.isin(result.df.index, top), estimate=guesses)
         result.per_example["exact"] = result.df["exact"].repeat(len(experiment.examples)).to_numpy()
@@ -123,6 +125,17 @@ class Sweeper:
             return experiment
         with progress_bar("Taking means", self.progress) as bar:
             return replace(experiment, replacement=mean.prepared(loop, experiment.places, bar))
+
+
+def precision_record(loop: Loop, sums: Sums) -> dict[str, Any]:
+    """What a result stores about the products of its sweep."""
+    on_cuda = loop.worker.network.device.type == "cuda"
+    return {
+        "low_precision": sums.products if sums.rounded else None,
+        "low_precision_share": sums.rounded,
+        "onednn": sums.products == "oneDNN",
+        "tf32": on_cuda and allows_tf32(),
+    }
 
 
 def unfinished(store: "Store") -> Effects:
@@ -165,7 +178,8 @@ def _result(form: _Form, present: Bools, sums: Sums, run: dict[str, Any]) -> Eff
         "weight": weights,
     }
     if form.with_kl:
-        rows["kl"] = mean_interval(sums.kl, sums.kl_weights * done).mean
+        kl = mean_interval(sums.kl, sums.kl_weights * done)
+        rows = rows.assign(kl=kl.mean, kl_low=np.maximum(kl.low, 0), kl_high=kl.high)
         columns["kl"] = np.where(done, sums.kl / np.maximum(sums.kl_weights, 1), np.nan)
     baseline, tables = float(sums.baseline.sum() / sums.weights.sum()), {}
     if form.has_gap:

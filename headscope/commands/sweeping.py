@@ -15,7 +15,8 @@ from headscope.data.examples import Examples
 from headscope.data.writing import PathLike
 from headscope.engine.loop import Loop, Plan, Sink
 from headscope.engine.metrics import Metric, UsersMetric
-from headscope.errors import require_count, warn
+from headscope.engine.precision import PRECISIONS
+from headscope.errors import HeadscopeError, require_choice, require_count, warn
 from headscope.results import files
 from headscope.results.base import Result
 
@@ -27,6 +28,7 @@ class SweepOptions(Options, total=False):
     ray: bool | str | None
     workers: int | None
     dry_run: bool
+    precision: str | None
 
 
 class Job:
@@ -35,6 +37,8 @@ class Job:
     def __init__(self, request: Request) -> None:
         self._request, options = request, request.options
         self.is_dry, self._sink = bool(options.get("dry_run")), Sink()
+        self._precision = options.get("precision", "auto")
+        require_choice("precision", self._precision, PRECISIONS)
         self._folder, self._workers = None, options.get("workers")
         address = "local" if options.get("ray") is True else options.get("ray") or None
         self._address = None if self.is_dry or not address else str(address)
@@ -61,7 +65,8 @@ class Job:
     @contextmanager
     def loop(self, run: dict[str, Any], metric: Metric, examples: Examples) -> Iterator[Loop]:
         request, model = self._request, self._request.model
-        loop = Loop.here(model.network, request.budget)
+        loop = Loop.here(model.network, replace(request.budget, precision=self._precision))
+        run["options"]["precision"] = self._precision
         if self.is_plain:
             yield loop
             return
@@ -72,6 +77,8 @@ class Job:
             if self._folder:
                 same = identity.identity_of(model, run, metric, examples)
                 self._sink = folder = stack.enter_context(store.open_store(self._folder, same, run))
+                loop.worker.budget.precision = self._as_it_began(folder.manifest["run"])
+                run["options"]["precision"] = loop.worker.budget.precision
             if self._address:
                 function = metric.function if isinstance(metric, UsersMetric) else None
                 wanted = request.options.get("device")
@@ -86,6 +93,15 @@ class Job:
             if folder and run["command"] != "prune":
                 plan = Plan(**folder.settled("plan", asdict(plan)))
             yield replace(loop, plan=plan, sink=self._sink, runner=ray)
+
+    def _as_it_began(self, first_run: dict[str, Any]) -> str:
+        began = str(first_run["options"].get("precision", "exact"))
+        if PRECISIONS.index(began) > PRECISIONS.index(self._precision):
+            raise HeadscopeError(
+                f"{self._folder} holds work done with --precision {began}, which is rougher than "
+                f"{self._precision}. Repeat that run's command, or name a new folder"
+            )
+        return began
 
     def keep(self, result: Result) -> None:
         """For `read` of the folder."""

@@ -1,7 +1,7 @@
 """How much goes into one pass, and what happens when that was too much."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -20,6 +20,7 @@ class Budget:
 
     tokens: int
     sequences: int | None = None
+    precision: str = "exact"  # how much rounding a sweep may trade for speed
 
     @classmethod
     def of(cls, network: Network, batch_size: int | None = None) -> "Budget":
@@ -30,6 +31,10 @@ class Budget:
         kept = 8 * len(network.blocks) // _SHARDS_PER_PASS
         floats_per_token = (24 + kept) * network.d_model + 3 * 8192  # the last: logit slices
         return cls(max(1, min(_MOST_TOKENS, free // 2 // (4 * floats_per_token))), sequences)
+
+    def with_shards_of(self, tokens: int | None) -> "Budget":
+        """For cutting examples into shards of no more than this."""
+        return replace(self, tokens=min(self.tokens, (tokens or self.tokens) * _SHARDS_PER_PASS))
 
     def examples(self, length: int) -> int:
         """How many examples of this length make a shard."""

@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import Any, Protocol, TypeAlias
 
 from numpy.typing import NDArray
+from torch import Tensor
 
 from headscope.engine.batching import Budget, in_shards
 from headscope.engine.progress import OnProgress, silent, staged
@@ -32,6 +33,8 @@ class Worker:
     network: Network
     budget: Budget
     latest: dict[object, Any] = field(default_factory=dict)  # what the next unit may reuse
+    copies: dict[object, Tensor] = field(default_factory=dict)  # of weights, for faster products
+    too_large: set[object] = field(default_factory=set)  # edits, when last tried in low precision
 
     @cached_property
     def readout(self) -> Readout:
@@ -69,8 +72,9 @@ class Plan:
     def of(cls, budget: Budget, passes: int = 16) -> "Plan":
         return cls(budget.tokens, budget.sequences, passes)
 
-    def shards(self, lengths: Sequence[int]) -> list[list[int]]:
-        return [shard for shard, _ in in_shards(lengths, Budget(self.tokens, self.sequences))]
+    def shards(self, lengths: Sequence[int], most: int | None = None) -> list[list[int]]:
+        budget = Budget(self.tokens, self.sequences)
+        return [shard for shard, _ in in_shards(lengths, budget.with_shards_of(most))]
 
 
 @dataclass(frozen=True)

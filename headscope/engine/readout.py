@@ -1,7 +1,7 @@
 """From final states to log-probabilities, without ever holding all the logits."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -24,6 +24,15 @@ class Readout:
         self._parts = unembedding.split(256 if unembedding.is_cpu else 8192)
         sums = [part.float().sum(0) for part in self._parts]
         self.centre = torch.stack(sums).sum(0) / len(unembedding) * (cap is None)
+        # Another back end for x @ weights.T, with weights [token, d_model].
+        self.product: Callable[[Tensor, Tensor], Tensor] | None = None
+
+    def centred(self, size: int, dtype: torch.dtype) -> Tensor:
+        """The whole matrix, with rows of zeros up to `size`."""
+        matrix = self._weights.new_zeros(size, len(self.centre), dtype=dtype)
+        for rows, part in zip(matrix.split(len(self._parts[0])), self._parts, strict=False):
+            rows[: len(part)] = part - self.centre
+        return matrix
 
     def vectors(self, tokens: Tensor) -> Tensor:
         return self._weights.index_select(0, tokens) - self.centre
@@ -40,7 +49,10 @@ class Readout:
         for part, log in zip(self._parts, logs, strict=True):
             centred = torch.sub(part, self.centre, out=weights[: len(part)])
             bits = scratch[: len(hidden) * len(part)].view(len(hidden), len(part))
-            torch.mm(hidden, centred.T, out=bits)
+            if self.product is None:
+                torch.mm(hidden, centred.T, out=bits)
+            else:
+                bits = self.product(hidden, centred)
             if self.cap is not None:
                 bits.div_(self.cap * _LOG2_E).tanh_().mul_(self.cap * _LOG2_E)
             peak = bits.amax(-1, keepdim=True)
@@ -85,10 +97,16 @@ class Readout:
         return total
 
     def describe(
-        self, hidden: Tensor, draws: Tensor | None = None, with_mean: bool = True
+        self,
+        hidden: Tensor,
+        draws: Tensor | None = None,
+        with_mean: bool = True,
+        out: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The normalizer; its gradient, the unembedding averaged under the predicted distribution;
         and tokens [row, sample] drawn from it, given uniform `draws` [row, sample, 2].
+
+        The distribution itself is written to `out` [row, vocab or more], if that is given.
         """
         logs = self._new_logs(hidden)
         so_far = torch.full_like(logs[0], -torch.inf)
@@ -97,7 +115,10 @@ class Readout:
         # One draw picks a token in every slice, and the other then picks the slice.
         picks = hidden.new_empty(len(logs), *draws.shape[:2], dtype=torch.long)
         slices = zip(self._scan(hidden, logs), logs, picks, strict=True)
-        for (weights, peak, odds), log, pick in slices:
+        columns = [] if out is None else out[:, : len(self._weights)].split(len(self._parts[0]), 1)
+        for number, ((weights, peak, odds), log, pick) in enumerate(slices):
+            if columns:
+                torch.mul(odds, (peak - log).exp(), out=columns[number])
             if pick.numel():
                 pick.copy_(_inverse_cdf(odds, draws[..., 0]))
             if with_mean:  # it doubles the cost
@@ -105,6 +126,8 @@ class Readout:
                     odds *= self.slope(hidden.flatten(0, -2) @ weights.T)
                 before, so_far = so_far, torch.logaddexp(so_far, log)
                 mean.mul_((before - so_far).exp()).addmm_(odds.mul_((peak - so_far).exp()), weights)
+        for part, share in zip(columns, logs.softmax(0), strict=False):
+            part.mul_(share)
         chosen = _inverse_cdf(logs[..., 0].T.softmax(-1), draws[..., 1])
         tokens = chosen * len(self._parts[0]) + picks.gather(0, chosen[None])[0]
         # Summed as in `normalizer`, so that the two round alike.

@@ -32,12 +32,17 @@ class Scorer:
         self.used, self.counted = send(layout.used, device), send(layout.counted, device)
         self.right, self.wrong = send(layout.right, device), send(layout.wrong, device)
 
-    def baseline(self, hidden: Tensor, draws: Tensor | None = None) -> Tensor:
-        """Take note of the unedited final states, and score them. Gradients need `draws`."""
+    def baseline(
+        self, hidden: Tensor, draws: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        """Take note of the unedited final states, and score them.
+
+        Gradients need `draws`. `out` gets the predicted distributions.
+        """
         self.unedited = hidden
-        if not (self.with_kl or (draws is not None and self.normalizes)):
+        if not (self.with_kl or (self.normalizes and not (draws is None and out is None))):
             return self(hidden)
-        self.normalizer, self.expected, self.sampled = self.readout.describe(hidden, draws)
+        self.normalizer, self.expected, self.sampled = self.readout.describe(hidden, draws, out=out)
         return self(hidden, self.normalizer)
 
     def sample_only(self, hidden: Tensor, draws: Tensor) -> Tensor:
@@ -78,12 +83,14 @@ class Scorer:
             raise no_gradient
         return torch.autograd.grad(total, hidden)[0]
 
-    def __call__(self, hidden: Tensor, normalizer: Tensor | None = None) -> Tensor:
-        """[variant, row, d_model] → [variant, batch, (metric, KL)]."""
+    def __call__(
+        self, hidden: Tensor, normalizer: Tensor | None = None, row_kl: Tensor | None = None
+    ) -> Tensor:
+        """[variant, row, d_model] → [variant, batch, (metric, KL)]. The rest may be known."""
         if normalizer is None:
             normalize = self.readout.normalizer
             normalizer = normalize(hidden) if self.normalizes else torch.zeros_like(hidden[..., 0])
-        reading = Reading(self, hidden, normalizer)
+        reading = Reading(self, hidden, normalizer, row_kl)
         values = self.metric.sums(reading)
         return torch.stack([values, reading.kl if self.with_kl else torch.zeros_like(values)], -1)
 
@@ -91,8 +98,11 @@ class Scorer:
 class Reading:
     """What a metric may ask of some final states. Each part is computed when it is asked for."""
 
-    def __init__(self, scorer: Scorer, hidden: Tensor, normalizer: Tensor) -> None:
-        self.scorer, self.hidden, self._normalizer = scorer, hidden, normalizer
+    def __init__(
+        self, scorer: Scorer, hidden: Tensor, normalizer: Tensor, row_kl: Tensor | None = None
+    ) -> None:
+        self.scorer, self.hidden = scorer, hidden
+        self._normalizer, self._row_kl = normalizer, row_kl
 
     @cached_property
     def _answers(self) -> Tensor:
@@ -117,13 +127,15 @@ class Reading:
     def kl(self) -> Tensor:
         """[variant, example]: from the unedited distribution, summed over the scored tokens."""
         scorer = self.scorer
-        if scorer.readout.cap is None:
+        per_row = self._row_kl
+        if per_row is None and scorer.readout.cap is None:
             # Σ p (log p − log p′) is linear in the logits, so it needs none of them.
             moved = ((self.hidden - scorer.unedited) * scorer.expected).sum(-1)
-        else:
+            per_row = self._normalizer - scorer.normalizer - moved
+        elif per_row is None:
             moved = scorer.readout.capped_shift(self.hidden, scorer.unedited, scorer.normalizer)
-        per_row = (self._normalizer - scorer.normalizer - moved) * scorer.counted
-        return scorer.layout.rows.as_queries(per_row).sum(-1).clamp(min=0)
+            per_row = self._normalizer - scorer.normalizer - moved
+        return scorer.layout.rows.as_queries(per_row * scorer.counted).sum(-1).clamp(min=0)
 
     @property
     def hits(self) -> Tensor:

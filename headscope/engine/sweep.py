@@ -14,6 +14,7 @@ from headscope.engine.intervals import Floats
 from headscope.engine.layout import fed_length
 from headscope.engine.loop import Arrays, Loop, Plan, Worker
 from headscope.engine.metrics import Metric
+from headscope.engine.precision import Choice, choose_products
 from headscope.engine.progress import OnProgress, silent
 from headscope.engine.shard import Method, Shard, exactly
 from headscope.errors import HeadscopeError
@@ -33,16 +34,24 @@ class Sums:
     other: Floats  # the metric on the prompts that patched activations come from
     weights: Floats
     kl_weights: Floats
+    products: str | None = None  # a low-precision dtype or a back end, if one was used
+    rounded: float = 0.0  # the share of the sums that came from low precision
 
     @classmethod
-    def of(cls, units: Iterable[Arrays], n_variants: int, n_examples: int) -> "Sums":
+    def of(
+        cls, units: Iterable[Arrays], n_variants: int, n_examples: int, products: str | None = None
+    ) -> "Sums":
         sums, weights = np.zeros((n_variants + 2, n_examples, 2)), np.zeros((2, n_examples))
         done = np.zeros((n_variants, n_examples), bool)
+        rounded = 0
         for unit in units:
+            rounded += int(unit["rounded"].sum()) if "rounded" in unit else 0
             examples, variants = unit["examples"], unit["variants"]
             sums[np.ix_(np.append([0, 1], variants + 2), examples)] = unit["sums"]
             weights[:, examples], done[np.ix_(variants, examples)] = unit["weights"], True
-        return cls(sums[2:, :, 0], sums[2:, :, 1], done, sums[0, :, 0], sums[1, :, 0], *weights)
+        (baseline, other), share = sums[:2, :, 0], rounded / max(1, int(done.sum()))
+        values, kl = sums[2:, :, 0], sums[2:, :, 1]
+        return cls(values, kl, done, baseline, other, weights[0], weights[1], products, share)
 
 
 @dataclass(frozen=True)
@@ -59,7 +68,7 @@ class SweepUnit:
         experiment = self.experiment
         variants = [experiment.variants[index] for index in self.variants]
         sums = np.zeros((len(variants) + 2, len(self.examples), 2))
-        weights = np.zeros((2, len(self.examples)))
+        weights, rounded = np.zeros((2, len(self.examples))), np.zeros(len(self.examples), np.int64)
         for indices, attempt in in_shards(lengths_of(experiment), worker.budget):
             with attempt, torch.no_grad():
                 key = self.shard_name, tuple(indices)
@@ -71,10 +80,11 @@ class SweepUnit:
                 other = baseline[None] if final is None else shard.scorer(final)
                 sums[:, indices] = fetch(torch.cat([baseline[None], other, edited]))
                 weights[:, indices] = shard.layout.weights, shard.layout.kl_weights
+                rounded[indices] = len(shard.rounded.intersection(variants))
                 worker.latest[key] = shard
         self._check(sums, worker.network)
         numbers = {"examples": np.array(self.examples, np.int64), "variants": self.variants}
-        return {"sums": sums, "weights": weights, **numbers}
+        return {"sums": sums, "weights": weights, "rounded": rounded, **numbers}
 
     def _check(self, sums: Floats, network: Network) -> None:
         if np.isfinite(sums).all():
@@ -94,11 +104,11 @@ def lengths_of(experiment: Experiment) -> list[int]:
 
 
 def schedule(
-    plan: Plan, experiment: Experiment, method: Method
+    plan: Plan, experiment: Experiment, method: Method, shard_tokens: int | None = None
 ) -> tuple[list[list[int]], list[Ints]]:
     """Shards of examples, and groups of variants. Estimates score all variants at once."""
     lengths = lengths_of(experiment)
-    shards = plan.shards(lengths)
+    shards = plan.shards(lengths, shard_tokens)
     if method is not exactly or not experiment.variants:
         return shards, [np.arange(len(experiment.variants))]
     size = plan.passes * max(1, plan.tokens // sum(lengths[index] for index in shards[0]))
@@ -115,6 +125,11 @@ def sweep(
 ) -> Sums:
     """`stage` begins the units' names, and tells apart the sweeps that share a sink."""
     shards, groups = schedule(loop.plan, experiment, method)
+    choice = (
+        choose_products(loop, experiment, shards[0], stage) if method is exactly else Choice(method)
+    )
+    if choice.shard_tokens:
+        shards, groups = schedule(loop.plan, experiment, method, choice.shard_tokens)
     depth = 1.5 * len(loop.worker.network.blocks)  # the unembedding counts as half of the layers
     layers = [1 + sum(depth - experiment.variants[i].start.layer for i in g) for g in groups]
     costs = {
@@ -126,10 +141,10 @@ def sweep(
 
     def make(name: str) -> SweepUnit:
         i, j = map(int, name.split("-")[1:])
-        return SweepUnit(f"{stage}-{i}", part(i), shards[i], groups[j], method)
+        return SweepUnit(f"{stage}-{i}", part(i), shards[i], groups[j], choice.method)
 
     units = loop.run(costs, make, on_progress)
-    return Sums.of(units, len(experiment.variants), len(experiment.examples))
+    return Sums.of(units, len(experiment.variants), len(experiment.examples), choice.products)
 
 
 def measure(

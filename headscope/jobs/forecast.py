@@ -22,10 +22,9 @@ def forward_flops(network: Network, length: int) -> list[float]:
     """Per layer and token, in examples of this length."""
     flops = []
     for block in network.blocks:
-        attention, mlp = block.attention, block.mlp
-        linears = attention.qkv, attention.out, mlp.up, mlp.down, mlp.gate
+        attention = block.attention
         keys = min(length / 2, attention.scoring.window or length)
-        products = sum(linear.weight.numel() for linear in linears if linear is not None)
+        products = sum(linear.weight.numel() for linear in block.linears)
         flops.append(2 * products + 4 * keys * attention.n_heads * attention.d_head)
     return flops
 

@@ -16,7 +16,7 @@ from headscope.front.model import Model
 from headscope.model.devices import send
 from headscope.weights.export import stored_tensors
 
-_FREE_TO_CHANGE = ("batch_size",)
+_FREE_TO_CHANGE = ("batch_size", "precision")
 
 
 def _weights_hash(model: Model) -> str:

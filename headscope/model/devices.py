@@ -1,6 +1,7 @@
 """Choosing a device and a dtype, and moving host data to the device."""
 
 import contextlib
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,28 @@ def choose_device(device: str | torch.device | None) -> torch.device:
     if kind == "cuda":
         return torch.device(kind, int(number) if number else torch.cuda.current_device())
     return torch.device(kind)
+
+
+@cache
+def cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Without hardware support, PyTorch's half-precision products are up to 100× slower."""
+    probe = "_is_avx512_bf16_supported" if dtype == torch.bfloat16 else "_is_amx_fp16_supported"
+    return bool(getattr(torch.cpu, probe, lambda: False)())
+
+
+def fast_dtype(device: torch.device) -> torch.dtype | None:
+    """The dtype whose products this device does several times faster than float32's, if any."""
+    if device.type == "cuda":  # as fast there as bfloat16, and eight times as precise
+        return torch.float16 if torch.cuda.get_device_capability(device) >= (7, 0) else None
+    return torch.bfloat16 if device.type == "cpu" and cpu_multiplies(torch.bfloat16) else None
+
+
+def allows_tf32() -> bool:
+    """Whether this process lets CUDA round the inputs of float32 products to 11 bits."""
+    # Where PyTorch has this newer setting, reading the older one may raise.
+    if hasattr(torch.backends, "fp32_precision"):
+        return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+    return bool(torch.backends.cuda.matmul.allow_tf32)
 
 
 def free_memory(device: torch.device) -> int | None:

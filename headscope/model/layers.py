@@ -7,21 +7,16 @@ where half precision loses most and overflows first, and widening it costs littl
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from headscope.model.devices import cpu_multiplies
+
 _CACHED_FLOATS = 3 << 17  # a tile that stays in a CPU's cache across several passes
-
-
-@cache
-def _cpu_multiplies(dtype: torch.dtype) -> bool:
-    """Without hardware support, PyTorch's half-precision products are up to 100× slower."""
-    probe = "_is_avx512_bf16_supported" if dtype == torch.bfloat16 else "_is_amx_fp16_supported"
-    return bool(getattr(torch.cpu, probe, lambda: False)())
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +27,7 @@ class Linear:
 
     def __call__(self, x: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
-        if weight.dtype != torch.float32 and weight.is_cpu and not _cpu_multiplies(weight.dtype):
+        if weight.dtype != torch.float32 and weight.is_cpu and not cpu_multiplies(weight.dtype):
             weight, bias = weight.float(), bias.float()
         return F.linear(x.to(weight.dtype), weight.T, bias if self.has_bias else None)
 

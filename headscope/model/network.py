@@ -53,6 +53,13 @@ class Block:
         return mlp.float() + attention + residual if self.parallel else middle + mlp
 
     @property
+    def linears(self) -> list[Linear]:
+        mlp = self.mlp
+        return [
+            x for x in (self.attention.qkv, self.attention.out, mlp.gate, mlp.up, mlp.down) if x
+        ]
+
+    @property
     def writers(self) -> Tensor:
         """W_O [head, d_head, d_model] in float32, times the gain of any norm after attention."""
         W_O = self.attention.W_O.float()

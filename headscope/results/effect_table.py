@@ -43,6 +43,9 @@ def effect_table(
     }
     if "kl" in rows:
         columns["kl"] = [number(value, digits_for(rows["kl"])) for value in rows["kl"]]
+    if "kl_high" in rows and rows["kl_high"].notna().any():
+        margins = rows["kl_high"] - rows["kl"]
+        columns["±"] = [number(value, digits_for(rows["kl"])) for value in margins]
     if "share" in rows and rows["share"].notna().any():
         columns["share"] = ["–" if pd.isna(value) else f"{value:+z.1%}" for value in rows["share"]]
     if "examples" in rows:

@@ -1,5 +1,6 @@
 """The result of editing nodes: of `ablate` and of `patch`."""
 
+import math
 from typing import TYPE_CHECKING
 
 import pandas as pd
@@ -17,6 +18,7 @@ from headscope.results.effect_table import (
 )
 from headscope.results.rows import row_names, set_column
 from headscope.results.sheet import Sheet, number
+from headscope.results.verdict import verdict
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -59,7 +61,7 @@ class Effects(Result):
         return f"Patching {sites}{what}{estimated}"
 
     def _sheet(self, rows: int) -> Sheet:
-        sheet = Sheet(self._title(), self._facts() + self._baselines())
+        sheet = Sheet(self._title(), self._facts() + self._precision() + self._baselines())
         sheet.notes.append(f"effect = edited {self._metric} − baseline, ranked by size")
         if members := set_column(self.df):
             names, shown = beside_controls(self.df, self.controls)
@@ -76,6 +78,13 @@ class Effects(Result):
             heading = "<node" if "node" in shown else "<head"
             sheet.tables.append(effect_table(heading, names, self._with_tokens(shown), extra))
             sheet.notes += ["role: from `detect`, on repeated random tokens"] * bool(roles)
+            if "exact" not in self.df and "partial" not in self.run:
+                sheet.verdict = verdict(self.ranked(), self.run["data"], self._metric)
+        if "kl" in self.df:
+            margin = ", ± its 95% margin" * ("kl_high" in self.df)
+            sheet.notes.append(
+                f"kl = how far the predictions move, better or worse, in nats{margin}"
+            )
         if "share" in self.df:
             sheet.notes.append(
                 "share = effect / the gap between the two prompts"
@@ -84,6 +93,19 @@ class Effects(Result):
             )
         sheet.notes += interval_notes(shown) + self._estimate_notes() + self._more(len(shown))
         return sheet
+
+    def _precision(self) -> list[tuple[str, str]]:
+        used, asked = self.run.get("precision"), self.run["options"].get("precision")
+        if not used or not asked:
+            return []
+        text = f"{self.run['model']['dtype']} products" + " through oneDNN" * used["onednn"]
+        if used["low_precision"]:
+            share = used["low_precision_share"]
+            text = f"{used['low_precision']} products on the change"
+            text += f" for {math.floor(100 * share)}% of the work, float32 for the rest" * (
+                share < 1
+            )
+        return [("precision", f"{asked}: {text}" + "; TF32 is on" * used["tf32"])]
 
     def _with_tokens(self, rows: pd.DataFrame) -> pd.DataFrame:
         return node_grids.with_tokens(rows, self.run.get("position_tokens"))

@@ -24,7 +24,8 @@ POSITIVE, NEGATIVE = "#c4452f", "#2f6fb0"
 
 
 class Bar(NamedTuple):
-    share: float  # of the longest bar; the sign picks the colour
+    share: float  # of the longest bar; a negative one points left
+    room: float = 0.0  # left of zero, in the same measure: the longest negative bar of the column
 
 
 class Table(NamedTuple):
@@ -39,6 +40,7 @@ class Sheet:
     facts: list[tuple[str, str]]
     tables: list[Table] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    verdict: str = ""  # what was learnt, in a sentence or two
 
 
 def number(value: Any, digits: int = 4, sign: str = "") -> str:
@@ -55,7 +57,8 @@ def digits_for(values: Any) -> int:
 
 def bars(values: Sequence[float]) -> list[Bar]:
     largest = max((abs(value) for value in values if not math.isnan(value)), default=0)
-    return [Bar(value / largest if largest and not math.isnan(value) else 0) for value in values]
+    shares = [value / largest if largest and not math.isnan(value) else 0 for value in values]
+    return [Bar(share, -min(0, *shares)) for share in shares]
 
 
 def with_groups(table: Table, rows: pd.DataFrame) -> Table:
@@ -72,8 +75,11 @@ def _terminal_cell(cell: str | Bar) -> Text:
     if isinstance(cell, str):
         return Text(printable(cell))
     whole, part = divmod(round(abs(cell.share) * _BAR_CELLS * 8), 8)
-    blocks = ("█" * whole + _EIGHTHS[part]).rstrip()
-    return Text(blocks, style=POSITIVE if cell.share > 0 else NEGATIVE)
+    left, right = "", ("█" * whole + _EIGHTHS[part]).rstrip()
+    if cell.share < 0:  # fonts have only a half block that points left
+        left, right = "▐" * (part > 2) + "█" * whole, ""
+    axis = f"{left:>{math.ceil(cell.room * _BAR_CELLS)}}│" if cell.room else ""
+    return Text(axis + right, style=POSITIVE if cell.share > 0 else NEGATIVE)
 
 
 def for_terminal(sheet: Sheet) -> rich.console.Group:
@@ -104,6 +110,8 @@ def for_terminal(sheet: Sheet) -> rich.console.Group:
         parts += [Text(), *caption, drawn]
     if sheet.notes:
         parts += [Text(), *(Text(printable(note), "dim") for note in sheet.notes)]
+    if sheet.verdict:
+        parts += [Text(), Text(printable(sheet.verdict))]
     return rich.console.Group(*parts)
 
 
@@ -118,6 +126,7 @@ def _html_cell(cell: str | Bar, column: str, tag: str = "td") -> str:
     else:
         colour = POSITIVE if cell.share > 0 else NEGATIVE
         style = f"width:{abs(cell.share) * 80:.0f}px;height:0.8em;background:{colour}"
+        style += f";margin-left:{(cell.room + min(cell.share, 0)) * 80:.0f}px"
         content = f'<div style="{style}"></div>'
     side = "left" if column.startswith("<") else "right"
     return f'<{tag} style="text-align:{side};padding:1px 8px">{content}</{tag}>'
@@ -137,4 +146,5 @@ def for_notebook(sheet: Sheet, figure: str = "") -> str:
         parts.append(f"<p><b>{_escape(table.caption)}</b></p>" if table.caption else "")
         parts.append(f"<table><thead><tr>{header}</tr></thead><tbody>{body}</tbody></table>")
     parts += [f"<div><small>{_escape(note)}</small></div>" for note in sheet.notes]
+    parts += [f"<p>{_escape(sheet.verdict)}</p>"] * bool(sheet.verdict)
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

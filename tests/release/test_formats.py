@@ -22,7 +22,7 @@ def pruned():
 @pytest.mark.parametrize("suffix", ["csv", "json", "parquet"])
 def test_a_result_opens_and_its_model_still_gives_it(pruned, suffix):
     stored, fresh = hs.read(VERSION_1 / f"result.{suffix}"), hs.ablate(pruned, DATA)
-    assert_frame_equal(stored.df, fresh.df, atol=1e-5)
+    assert_frame_equal(stored.df, fresh.df[list(stored.df)], atol=1e-5)
     assert "3 heads were pruned" in repr(stored)
     if suffix != "csv":
         assert_frame_equal(stored.per_example, fresh.per_example, atol=1e-5)
@@ -42,5 +42,6 @@ def test_a_resume_folder_is_read_and_finished(pruned, tmp_path):
     assert hs.read(folder).df["examples"].tolist() == [2, 2, 2, 1, 1]
     before = {file: file.stat().st_ino for file in folder.glob("units/sweep-*")}
     result = hs.ablate(pruned, DATA, resume=folder)
-    assert_frame_equal(result.df, hs.read(VERSION_1 / "result.json").df, atol=1e-5)
+    stored = hs.read(VERSION_1 / "result.json").df
+    assert_frame_equal(result.df[list(stored)], stored, atol=1e-5)
     assert {file: file.stat().st_ino for file in before} == before

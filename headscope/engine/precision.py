@@ -1,0 +1,194 @@
+"""Which products a sweep uses, and which of its variants are redone in float32.
+
+docs/performance.md has the measurements that the limits rest on.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headscope.engine.backends import OneDNN, convolved, onednn_is_faster
+from headscope.engine.changes import bytes_per_token
+from headscope.engine.experiment import Experiment
+from headscope.engine.layout import fed_length
+from headscope.engine.loop import Arrays, Loop, Worker
+from headscope.engine.progress import OnProgress, silent
+from headscope.engine.shard import Method, Shard, exactly
+from headscope.model.devices import dtype_name, fast_dtype, fetch, room_for_weights, send
+from headscope.model.edits import Edit
+
+PRECISIONS = ("exact", "auto", "fast")  # from the strictest
+PROMISE = 1e-4  # on each effect, under `auto`
+_LEAST_VARIANTS = 8  # fewer do not repay the unedited pass's extra work
+_LEAST_FLOPS = 3e11  # nor does less than a second or two of work on a CPU
+_TRIED, _AUDITED = 12, 2
+_CPU_ROOM, _MOST_ROOM = 160e6, 2e9  # bytes that a shard keeps: usually, and for one long example
+
+
+def _corrects(dtype: torch.dtype, experiment: Experiment) -> bool:
+    """KL has no first order to take out, and float16 rounds too little to need it."""
+    return dtype == torch.bfloat16 and not experiment.metric.is_kl
+
+
+def largest_kl(dtype: torch.dtype, experiment: Experiment, scored: int) -> float:
+    """Up to this KL, a variant's rounding stays within the promise, over so many scored tokens."""
+    return 0.02
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """A method like `exactly`, with low-precision products on the change."""
+
+    keeps_promise: bool
+    scored: int  # tokens, in the whole experiment
+
+    def __call__(
+        self, shard: Shard, variants: Sequence[Edit], on_progress: OnProgress
+    ) -> tuple[Tensor, Tensor]:
+        dtype, too_large = fast_dtype(shard.network.device), shard.worker.too_large
+        if dtype is None:  # the run began on another machine
+            return exactly(shard, variants, on_progress)
+        shard.scorer.with_kl |= self.keeps_promise
+        shard.scorer.normalizes |= self.keeps_promise
+        shard.prepare_rounding(dtype, self.keeps_promise and _corrects(dtype, shard.experiment))
+        sums = shard.baseline.repeat(len(variants), 1, 1)
+
+        def run(chosen: Sequence[int], rounded: bool) -> None:
+            if chosen:
+                edits = [variants[index] for index in chosen]
+                _, part = exactly(shard, edits, on_progress if rounded else silent, rounded)
+                sums.index_copy_(0, send(np.array(chosen), sums.device), part)
+
+        def fits() -> list[bool]:
+            host, limit = fetch(sums), math.inf
+            if self.keeps_promise:
+                limit = largest_kl(dtype, shard.experiment, self.scored)
+            kl = host[..., 1].sum(1) / shard.layout.kl_weights.sum()
+            return list(np.isfinite(host).all((1, 2)) & (kl <= limit))
+
+        # What was too large on the last shard most likely is on this one, and skips the attempt.
+        tried = [index for index, edit in enumerate(variants) if edit.nodes not in too_large]
+        run(tried, rounded=True)
+        good = {index for index, fit in enumerate(fits()) if fit and index in tried}
+        shard.rounded |= {variants[index] for index in good}
+        if redone := [index for index in range(len(variants)) if index not in good]:
+            run(redone, rounded=False)
+            too_large -= {edit.nodes for edit in variants}
+            too_large |= {edit.nodes for edit, fit in zip(variants, fits(), strict=True) if not fit}
+        return shard.baseline, sums
+
+
+def through_onednn(
+    shard: Shard, variants: Sequence[Edit], on_progress: OnProgress
+) -> tuple[Tensor, Tensor]:
+    if shard.network.device.type == "cpu":
+        shard.products, shard.worker.readout.product = OneDNN(shard.worker), convolved
+    return exactly(shard, variants, on_progress)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A unit that tries the faster products on a little of an experiment, where they will run."""
+
+    experiment: Experiment  # of a few examples, the longest among them, and a few variants
+    method: Rounded
+
+    @torch.no_grad()
+    def __call__(self, worker: Worker, on_progress: OnProgress) -> Arrays:
+        dtype = fast_dtype(worker.network.device)
+        shard_tokens = 0 if dtype is None else self._shard_tokens(worker, dtype)
+        if shard_tokens and self.method.keeps_promise and not self._is_safe(worker):
+            shard_tokens = 0
+            worker.copies.clear()
+        onednn = not shard_tokens and onednn_is_faster(worker) and self._back_ends_agree(worker)
+        worker.too_large.clear()
+        name = np.frombuffer(dtype_name(dtype or torch.float32).encode(), np.uint8)
+        return {
+            "shard_tokens": np.array([shard_tokens]),
+            "onednn": np.array([onednn]),
+            "dtype": name,
+        }
+
+    def _shard(self, worker: Worker) -> Shard:
+        return Shard(worker, self.experiment, range(len(self.experiment.examples)))
+
+    def _shard_tokens(self, worker: Worker, dtype: torch.dtype) -> int:
+        """How many tokens' activations there is room for; 0 if not for one example's."""
+        experiment, network, example = self.experiment, worker.network, self.experiment.examples[0]
+        corrects, metric = (
+            self.method.keeps_promise and _corrects(dtype, experiment),
+            experiment.metric,
+        )
+        if self.method.keeps_promise and (metric.reads_logits or not metric.is_smooth):
+            return 0  # no limit on KL bounds what rounding does to these
+        at_one_place = all(len(variant.places) == 1 for variant in experiment.variants)
+        if corrects and not (at_one_place and experiment.route.to == "everywhere"):
+            return 0  # the unedited gradient does not say how rounding spreads in such a pass
+        fed, scored = bytes_per_token(network, corrects)
+        per_token, spare = (
+            fed + scored * (not example.answers),
+            room_for_weights(network.device) / 4,
+        )
+        weights = sum(x.weight.numel() for block in network.blocks for x in block.linears)
+        most = min(spare, _MOST_ROOM) if network.device.type == "cpu" else spare
+        if per_token * fed_length(example, metric) > most or weights > spare:
+            return 0
+        return max(
+            1, int((min(most, _CPU_ROOM) if network.device.type == "cpu" else most) / per_token)
+        )
+
+    def _is_safe(self, worker: Worker) -> bool:
+        """Whether most variants can stay in low precision, and the largest of those really can."""
+        shard, variants = self._shard(worker), self.experiment.variants
+        sums = fetch(self.method(shard, variants, silent)[1])
+        if len(shard.rounded) <= len(variants) / 2:
+            return False
+        order = [i for i in np.argsort(-sums[..., 1].sum(1)) if variants[i] in shard.rounded]
+        exact = fetch(exactly(shard, [variants[i] for i in order[:_AUDITED]], silent)[1])
+        errors = (sums[order[:_AUDITED]] - exact)[..., 0].sum(1) / shard.layout.weights.sum()
+        return bool(np.abs(errors).max() < PROMISE)
+
+    def _back_ends_agree(self, worker: Worker) -> bool:
+        """Some models, such as Pythia, magnify any change in the order of float32 sums."""
+        plain, other = self._shard(worker), self._shard(worker)
+        other.products = OneDNN(worker)
+        gap = fetch(plain.baseline - other.baseline)[:, 0].sum() / plain.layout.weights.sum()
+        return bool(abs(gap) < PROMISE / 10)
+
+
+class Choice(NamedTuple):
+    method: Method = exactly
+    shard_tokens: int | None = None  # the most that a shard may have, beside the plan's limit
+    products: str | None = None  # for a reader, where they are not the usual ones
+
+
+def choose_products(
+    loop: Loop, experiment: Experiment, first_shard: Sequence[int], stage: str
+) -> Choice:
+    """The outcome of the trial is a unit too, so a resumed run goes on as it began."""
+    network, precision, variants = (
+        loop.worker.network,
+        loop.worker.budget.precision,
+        experiment.variants,
+    )
+    lengths = [fed_length(example, experiment.metric) for example in experiment.examples]
+    weights = sum(x.weight.numel() for block in network.blocks for x in block.linears)
+    is_small = (
+        len(variants) < _LEAST_VARIANTS or weights * sum(lengths) * len(variants) < _LEAST_FLOPS
+    )
+    if precision == "exact" or not variants or (precision == "auto" and is_small):
+        return Choice()
+    scored = sum(1 if e.answers else len(e.tokens) - e.scored_from for e in experiment.examples)
+    method = Rounded(precision == "auto", scored)
+    count = max(1, int(np.searchsorted(np.cumsum([lengths[i] for i in first_shard]), 128, "right")))
+    spread = [variants[i] for i in np.unique(np.linspace(0, len(variants) - 1, _TRIED).astype(int))]
+    trial = Trial(replace(experiment.for_examples(first_shard[:count]), variants=spread), method)
+    outcome = loop.once("products", stage, trial)
+    if shard_tokens := int(outcome["shard_tokens"][0]):
+        return Choice(method, shard_tokens, outcome["dtype"].tobytes().decode())
+    return Choice(through_onednn, None, "oneDNN") if outcome["onednn"][0] else Choice()
