@@ -1,39 +1,48 @@
 """Does headscope compute what transformers computes, on this machine?"""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
+from headscope.commands.reference import Reference
 from headscope.commands.request import ModelLike, Options, Request
 from headscope.data.examples import Example, Examples, Tokens
 from headscope.data.sources import Data
 from headscope.data.text import SAMPLE
 from headscope.engine.batching import Budget
+from headscope.engine.estimates import gated, gradients
 from headscope.engine.experiment import Experiment
+from headscope.engine.intervals import Floats
 from headscope.engine.loop import Loop
 from headscope.engine.metrics import METRICS
 from headscope.engine.progress import progress_bar
+from headscope.engine.shard import Shard
 from headscope.engine.sweep import sweep
 from headscope.errors import HeadscopeError
 from headscope.front.model import Model
 from headscope.model.edits import Edit
-from headscope.model.nodes import Head, Node
+from headscope.model.nodes import Head, Node, Place
 from headscope.results.parity import Parity
-from headscope.weights.export import stock_config, zero_filled
-from headscope.weights.families import FAMILIES
-from headscope.weights.families.parts import pruning_record
 
-TOLERANCES = {"log_probs": 1e-3, "patterns": 1e-4, "effects": 1e-4}
-_EFFECT_TOKENS = 128
+TOLERANCES = {
+    "log_probs": 1e-3,
+    "patterns": 1e-4,
+    "effects": 1e-4,
+    "batched": 1e-3,
+    "gradients": 1e-4,
+}
+_EFFECT_TOKENS, _BATCHED_TOKENS = 128, 16
+_HALF_MARGIN = 4  # times the error that the same rounding causes in transformers
 
 
+@torch.inference_mode(False)
 @torch.no_grad()
 def check(model: ModelLike, data: Data | None = None, **options: Unpack[Options]) -> Parity:
-    """Compare log-probabilities, patterns and ablation effects with transformers, here.
+    """Compare log-probabilities, patterns, effects and gradients with transformers, here.
 
     By default the data is one window of the bundled sample, of 1,024 tokens or the model's
     maximum. `.passed` says whether every error is within its tolerance.
@@ -57,114 +66,130 @@ def _compare(
     """The largest errors against transformers in float32 on the CPU."""
     if model.removed:
         raise HeadscopeError("transformers cannot run a view; check the model that it came from")
-    reference = _reference(model)
-    errors: dict[str, list[float]] = {name: [] for name in TOLERANCES}
+    reference, is_half = Reference(model), model.dtype != torch.float32
+    errors, rounding = dict.fromkeys(TOLERANCES, 0.0), dict.fromkeys(TOLERANCES, 0.0)
+    opening = max(examples.prompts, key=len)[:_EFFECT_TOKENS]
+    edits = _Edits(sorted({heads[0], heads[len(heads) // 2], heads[-1]}), opening)
+
+    def note(largest: dict[str, float], name: str, a: Tensor | Floats, b: Tensor | Floats) -> None:
+        largest[name] = max(largest[name], _gap(torch.as_tensor(a), torch.as_tensor(b)))
+
+    def note_run(largest: dict[str, float], logits: Tensor, pattern: Any, theirs: Any) -> None:
+        for a, b in zip(logits.split(64), theirs.logits[0].split(64), strict=True):
+            note(largest, "log_probs", a.log_softmax(-1), b.log_softmax(-1))
+        for head in heads:
+            note(largest, "patterns", pattern(head), theirs.attentions[head.layer][0, head.head])
+
     with progress_bar("Checking", progress) as bar:
         for done, tokens in enumerate(examples.prompts):
             bar(done / (len(examples) + 1))
-            theirs = _with_patterns(reference, model, tokens)
-            ours = model.run(tokens, heads)
-            for a, b in zip(ours.logits.split(64), theirs.logits[0].split(64), strict=True):
-                errors["log_probs"].append(_gap(a.log_softmax(-1), b.log_softmax(-1)))
-            for head in heads:
-                pattern = theirs.attentions[head.layer][0, head.head]
-                errors["patterns"].append(_gap(ours.pattern(head), pattern))
-            del ours, theirs
-        spread = sorted({heads[0], heads[len(heads) // 2], heads[-1]})
-        opening = max(examples.prompts, key=len)[:_EFFECT_TOKENS]
-        errors["effects"] = _effect_errors(model, reference, opening, spread)
+            theirs, ours = reference.with_patterns(tokens), model.run(tokens, heads)
+            note_run(errors, ours.logits, ours.pattern, theirs)
+            del ours
+            if is_half:
+                with reference.rounded(model.dtype):
+                    rough = reference.run(tokens, "eager")
+                note_run(
+                    rounding,
+                    rough.logits[0],
+                    lambda h, x=rough: x.attentions[h.layer][0, h.head],
+                    theirs,
+                )
+                del rough
+            del theirs
+        expected = edits.by_hooks(reference)
+        for name, values in edits.by_the_engine(model).items():
+            note(errors, name, values, expected[name])
+        if is_half:
+            with reference.rounded(model.dtype):
+                for name, values in edits.by_hooks(reference).items():
+                    note(rounding, name, values, expected[name])
 
-    rows = pd.DataFrame({"quantity": list(errors), "max_error": [max(e) for e in errors.values()]})
-    exact = model.dtype == torch.float32  # half precision is reported, and promises nothing
-    rows["tolerance"] = list(TOLERANCES.values()) if exact else float("nan")
-    rows["passed"] = rows["max_error"] <= rows["tolerance"] if exact else None
+    rows = pd.DataFrame({"quantity": list(errors), "max_error": list(errors.values())})
+    rows["tolerance"] = [
+        limit + _HALF_MARGIN * rounding[name] for name, limit in TOLERANCES.items()
+    ]
+    rows["passed"] = rows["max_error"] <= rows["tolerance"]
     result = Parity(run, None, rows, {})
-    if not result.passed and reference._supports_sdpa:
-        run["kernel_gap"] = _kernel_gap(reference, examples.prompts[0])
+    if not result.passed and reference.has_two_kernels:
+        both = (reference.run(examples.prompts[0], kernel).logits for kernel in ("sdpa", "eager"))
+        run["kernel_gap"] = _gap(*(logits.log_softmax(-1) for logits in both))
     return result
 
 
-def _run(reference: Any, tokens: Tokens, kernel: str) -> Any:
-    reference.set_attn_implementation(kernel if reference._supports_sdpa else "eager")
-    return reference(torch.tensor([tokens], device="cpu"), output_attentions=kernel == "eager")
-
-
-def _with_patterns(reference: Any, model: Model, tokens: Tokens) -> Any:
-    """transformers as it runs by default, with the patterns that only its explicit softmax gives.
-
-    That softmax rounds otherwise, and Pythia magnifies the difference from layer to
-    layer. So a second pass reads the patterns, while every layer goes on with the first's outputs.
-    """
-    outputs: dict[Any, Any] = {}
-    name = FAMILIES[model.config.model_type].output_projection
-    with ExitStack() as hooks:
-        for layer in range(model.n_layers):
-            projection = reference.get_submodule(name.format(layer=layer))
-            hooks.enter_context(projection.register_forward_pre_hook(outputs.setdefault))
-        _run(reference, tokens, "sdpa")
-        return _run(reference, tokens, "eager")
-
-
-def _kernel_gap(reference: Any, tokens: Tokens) -> float:
-    """How far transformers' log-probabilities are from themselves, between its two kernels."""
-    first, second = (_run(reference, tokens, k).logits.log_softmax(-1) for k in ("sdpa", "eager"))
-    return _gap(first, second)
-
-
 def _gap(ours: Tensor, theirs: Tensor) -> float:
-    return float((ours.cpu() - theirs).abs().nan_to_num(torch.inf).max())
+    return float((ours.cpu() - theirs.cpu()).abs().nan_to_num(torch.inf).max())
 
 
-def _reference(model: Model) -> Any:
-    from transformers import AutoModelForCausalLM
-    from transformers.utils import logging
+class _Edits(NamedTuple):
+    """Zero ablations of a few heads, and the slopes of the loss in their gates."""
 
-    options = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": False}
-    if model.folder is None or pruning_record(model.config):
-        config = stock_config(model.config)
-        config.tie_word_embeddings = False
-        reference = AutoModelForCausalLM.from_config(config, **options)
-        network, family = zero_filled(model.network, config), FAMILIES[config.model_type]
-        for layer, block in enumerate(network.blocks):
-            if block.attention.out.has_bias:  # pruning gives one to families that have none
-                projection = reference.get_submodule(family.output_projection.format(layer=layer))
-                projection.bias = torch.nn.Parameter(torch.zeros(model.d_model, device="cpu"))
-        tensors = family.state_dict(network)
-        for name in ("lm_head.weight", "embed_out.weight"):  # versions differ on GPT-NeoX's
-            tensors.pop(name, None)
-        reference.base_model.load_state_dict({k.partition(".")[2]: x for k, x in tensors.items()})
-        reference.get_output_embeddings().weight.copy_(network.unembedding)
-        return reference.eval()
-    had_bars = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
-    try:
-        return AutoModelForCausalLM.from_pretrained(model.folder, **options).eval()
-    finally:
-        if had_bars:
-            logging.enable_progress_bar()
+    heads: Sequence[Head]
+    tokens: Tokens
 
+    @property
+    def _prompts(self) -> list[Example]:
+        """Of unequal lengths, and with answers of two tokens, so that attention needs a mask."""
+        tokens = (self.tokens * _BATCHED_TOKENS)[:_BATCHED_TOKENS]
+        right, wrong = tokens[-2:], (int(not tokens[-2]), tokens[0])
+        ends = {max(1, min(len(self.tokens) - 2, length)) for length in (12, 5, 9)}
+        return [Example(tokens[:end], answers=(right,), wrong=(wrong,)) for end in sorted(ends)]
 
-def _effect_errors(
-    model: Model, reference: Any, tokens: Tokens, heads: Sequence[Head]
-) -> list[float]:
-    """Zero ablation by the engine, against a hook on the reference's output projection."""
-    experiment = Experiment(
-        [Example(tokens)], METRICS["loss"], [Edit((Node.of(h),)) for h in heads]
-    )
-    sums = sweep(Loop.here(model.network, Budget.of(model.network)), experiment)
-    ours = ((sums.values - sums.baseline) / sums.weights)[:, 0]
+    def by_the_engine(self, model: Model) -> dict[str, Floats]:
+        network, text = model.network, [Example(self.tokens)]
+        loop, count = Loop.here(network, Budget.of(network)), max(1, len(self.tokens) - 1)
+        edits = [Edit((Node.of(head),)) for head in self.heads]
+        alone = sweep(loop, Experiment(text, METRICS["loss"], edits))
+        # Each twice, so that variants are stacked; and at the last token, so that keys are reused.
+        at_end = [Edit((Node.of(head).at("END"),)) for head in self.heads for _ in range(2)]
+        batched = sweep(loop, Experiment(self._prompts, METRICS["logit-diff"], at_end))
+        gates: dict[Place, Tensor] = {
+            (layer, "out"): torch.ones(
+                len(network.heads_of(layer)), device=model.device, requires_grad=True
+            )
+            for layer in {head.layer for head in self.heads}
+        }
+        shard = Shard(loop.worker, Experiment(text, METRICS["loss"]), [0])
+        slopes = dict(
+            zip(
+                gates,
+                gradients(shard, gated(network, gates, None), [*gates.values()])[0],
+                strict=True,
+            )
+        )
+        return {
+            "effects": (alone.values - alone.baseline)[:, 0] / count,
+            "batched": (batched.values - batched.baseline)[1::2],
+            "gradients": np.array(
+                [float(slopes[h.layer, "out"][network.index_of(h)]) for h in self.heads]
+            )
+            / count,
+        }
 
-    def loss() -> float:
-        logits, ids = _run(reference, tokens, "sdpa").logits, torch.tensor(tokens, device="cpu")
-        return float(torch.nn.functional.cross_entropy(logits[0, :-1], ids[1:]))
+    def by_hooks(self, reference: Reference) -> dict[str, Floats]:
+        zero, count = torch.zeros((), device="cpu"), max(1, len(self.tokens) - 1)
 
-    baseline, errors = loss(), []
-    for head, effect in zip(heads, ours, strict=True):
-        width = model.network.blocks[head.layer].attention.d_head
-        columns = torch.arange(head.head * width, (head.head + 1) * width, device="cpu")
-        name = FAMILIES[model.config.model_type].output_projection.format(layer=head.layer)
-        with reference.get_submodule(name).register_forward_pre_hook(
-            lambda _, inputs, columns=columns: inputs[0].index_fill(-1, columns, 0)
-        ):
-            errors.append(abs(loss() - baseline - effect))
-    return errors
+        def gap(example: Example, gates: dict[Head, Tensor]) -> float:
+            end = len(example.tokens)
+            right, wrong = (
+                reference.log_prob(example.tokens + answer, end, gates, slice(end - 1, end))
+                for answer in (*example.answers, *example.wrong)
+            )
+            return float(right - wrong)
+
+        with torch.enable_grad():
+            ones = {head: torch.ones((), device="cpu", requires_grad=True) for head in self.heads}
+            whole = reference.log_prob(self.tokens, 1, ones)
+            slopes = torch.autograd.grad(-whole, [*ones.values()])
+        edited = [float(reference.log_prob(self.tokens, 1, {head: zero})) for head in self.heads]
+        gaps = np.array(
+            [
+                [gap(e, gates) for e in self._prompts]
+                for gates in [{}, *({h: zero} for h in self.heads)]
+            ]
+        )
+        return {
+            "effects": (float(whole.detach()) - np.array(edited)) / count,
+            "batched": gaps[1:] - gaps[0],
+            "gradients": np.array([*map(float, slopes)]) / count,
+        }

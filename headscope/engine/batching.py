@@ -28,8 +28,13 @@ class Budget:
         free = free_memory(network.device)
         if free is None:
             return cls(_CPU_TOKENS, sequences)
-        kept = 8 * len(network.blocks) // _SHARDS_PER_PASS
-        floats_per_token = (24 + kept) * network.d_model + 3 * 8192  # the last: logit slices
+        layers, width = len(network.blocks), network.d_model
+        inner = max(linear.weight.shape[1] for linear in network.blocks[0].linears)
+        # In floats per token of a pass. The last term is for slices of logits.
+        forward = (12 + 8 * layers // _SHARDS_PER_PASS) * width + 3 * inner + 3 * 8192
+        # A pass with gradients keeps every layer's activations, of a shard of twice the size.
+        backward = 2 * layers * (10 * width + 3 * inner) // _SHARDS_PER_PASS
+        floats_per_token = forward + backward
         return cls(max(1, min(_MOST_TOKENS, free // 2 // (4 * floats_per_token))), sequences)
 
     def with_shards_of(self, tokens: int | None) -> "Budget":

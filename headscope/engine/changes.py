@@ -66,6 +66,8 @@ class Recording(Products):
         return Linear.__call__ if layer < self._first else partial(self._note, rows)
 
     def _note(self, rows: Rows, linear: Linear, x: Tensor) -> Tensor:
+        if not linear.weight.numel():
+            return linear(x)
         if torch.is_grad_enabled():
             x = x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
         y = linear(x)

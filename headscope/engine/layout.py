@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from headscope.data.examples import Example, Tokens
+from headscope.engine.intervals import Floats
 from headscope.engine.metrics import Metric
 from headscope.model.nodes import Position
 from headscope.model.rows import Batch, Rows, slot_of
@@ -91,5 +92,5 @@ class Layout:
         self.row = (self.rows.chosen.cumsum() - 1)[cells].clip(0)
         self.counted = counted[self.rows.chosen]  # the rows that KL is taken at
 
-        self.kl_weights = counted.sum(1).astype(float)
+        self.kl_weights: Floats = counted.sum(1).astype(float)
         self.weights = metric.weights(self)

@@ -58,7 +58,7 @@ class Loss(Metric):
         return np.asarray(tokens / layout.right.sum(1).clip(1))
 
     def kept(self, baseline: float, effect: Floats) -> Floats:
-        return np.array(np.exp(-effect), np.float64)
+        return np.exp(-effect)
 
 
 class KL(Metric):

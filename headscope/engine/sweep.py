@@ -116,6 +116,18 @@ def schedule(
     return shards, [part for same in starts for part in np.array_split(same, -(-len(same) // size))]
 
 
+def choose_and_schedule(
+    loop: Loop, experiment: Experiment, method: Method, stage: str
+) -> tuple[Choice, list[list[int]], list[Ints]]:
+    shards, groups = schedule(loop.plan, experiment, method)
+    choice = (
+        choose_products(loop, experiment, shards[0], stage) if method is exactly else Choice(method)
+    )
+    if choice.shard_tokens:
+        shards, groups = schedule(loop.plan, experiment, method, choice.shard_tokens)
+    return choice, shards, groups
+
+
 def sweep(
     loop: Loop,
     experiment: Experiment,
@@ -124,12 +136,7 @@ def sweep(
     on_progress: OnProgress = silent,
 ) -> Sums:
     """`stage` begins the units' names, and tells apart the sweeps that share a sink."""
-    shards, groups = schedule(loop.plan, experiment, method)
-    choice = (
-        choose_products(loop, experiment, shards[0], stage) if method is exactly else Choice(method)
-    )
-    if choice.shard_tokens:
-        shards, groups = schedule(loop.plan, experiment, method, choice.shard_tokens)
+    choice, shards, groups = choose_and_schedule(loop, experiment, method, stage)
     depth = 1.5 * len(loop.worker.network.blocks)  # the unembedding counts as half of the layers
     layers = [1 + sum(depth - experiment.variants[i].start.layer for i in g) for g in groups]
     costs = {

@@ -12,6 +12,7 @@ import torch
 from headscope.data.tokenizer import Tokenizer
 from headscope.errors import HeadscopeError, first_line, warn
 from headscope.front.model import Model
+from headscope.model.device_trial import require_sound
 from headscope.model.devices import (
     choose_device,
     choose_dtype,
@@ -46,6 +47,8 @@ def load(
         tokenizer: a transformers tokenizer, or its hub name or folder, if the model has none.
     """
     target, precision = choose_device(device), choose_dtype(dtype)
+    if target.type != "cpu":
+        require_sound(target, precision)
     folder, commit, fingerprint = None, None, None
     config: Any
 

@@ -28,6 +28,7 @@ from headscope.engine.loop import Arrays, Unit, Worker
 from headscope.engine.progress import silent
 from headscope.errors import HeadscopeError, first_line, warn
 from headscope.jobs.packing import Packed
+from headscope.model.device_trial import require_sound
 from headscope.model.network import Network
 
 _RETRIES = 3
@@ -67,6 +68,8 @@ class _Actor:
     def __init__(self, weights: Packed, device: str, threads: int, batch_size: int | None):
         torch.set_num_threads(threads)
         network = weights.on(torch.device(device))
+        if device != "cpu":
+            require_sound(network.device, network.embedding.dtype)
         self._worker = Worker(network, Budget.of(network, batch_size))
 
     def budget(self) -> Budget:
@@ -124,6 +127,10 @@ def _layout(ray: Any, device: str | None, workers: int | None) -> tuple[str, int
     """The workers' device, their number, and the threads of each."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     gpus = int(sum(node.get("GPU", 0) for node in nodes))
+    # Ray also counts Apple's GPUs, and those that the workers' PyTorch was not built for.
+    if gpus and device != "cpu":
+        sees_cuda = ray.remote(num_gpus=1, num_cpus=0)(lambda: torch.cuda.is_available())
+        gpus *= bool(ray.get(sees_cuda.remote()))
     cores = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1]
     kind = device or ("cuda" if gpus else "cpu")
     room = {"cuda": gpus, "cpu": sum(cores)}.get(kind)
@@ -179,17 +186,28 @@ def private_ray() -> Iterator[dict[str, str]]:
 
 
 def _start(ray: Any, address: str) -> None:
-    local = (
-        {"include_dashboard": False, "_node_ip_address": "127.0.0.1"} if address == "local" else {}
-    )
-    try:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore", category=FutureWarning))
+        local: dict[str, Any] = {}
+        if address == "local":
+            local = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+            # Ray reads this when it is imported, which may have been before `private_ray`.
+            # While it is on, Ray swaps a loopback address for one that others can reach.
+            stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+        try:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
-    except (ConnectionError, RuntimeError, ValueError, TimeoutError) as error:
-        raise HeadscopeError(
-            f"cannot use Ray at {address} ({first_line(error)}); run this on one of the cluster's "
-            "machines, with the same versions of Python and Ray"
-        ) from error
+        except (
+            ConnectionError,
+            RuntimeError,
+            ValueError,
+            TimeoutError,
+            ray.exceptions.RayError,
+        ) as error:
+            raise HeadscopeError(
+                f"cannot use Ray at {address} ({first_line(error)}); run this on one of the "
+                "cluster's machines, with the same versions of Python and Ray, and its token if it "
+                "has one"
+            ) from error
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from headscope.engine.experiment import Experiment
 from headscope.engine.loop import Loop
 from headscope.engine.progress import silent
 from headscope.engine.shard import Method, Shard, exactly
-from headscope.engine.sweep import lengths_of, schedule
+from headscope.engine.sweep import choose_and_schedule, lengths_of
 from headscope.model.devices import fetch
 from headscope.model.edits import Edit
 from headscope.model.network import Network
@@ -35,33 +35,41 @@ def forecast(
 ) -> dict[str, float]:
     """The work, and estimates of its memory and its time in this one process."""
     network, budget, variants = loop.worker.network, loop.worker.budget, experiment.variants
-    (shards, groups), lengths = schedule(loop.plan, experiment, method), lengths_of(experiment)
-    size = sum(lengths[index] for index in shards[0])
-    layers = forward_flops(network, max(lengths))
+    choice, shards, groups = choose_and_schedule(loop, experiment, method, "forecast")
+    lengths = lengths_of(experiment)
+    size, layers = sum(lengths[index] for index in shards[0]), forward_flops(network, max(lengths))
+    middle = groups[len(groups) // 2][: budget.variants(len(shards[0]), size)]
+    timed = [variants[index] for index in middle] if method is exactly else variants
 
-    start = time.perf_counter()
-    shard = Shard(loop.worker, experiment, shards[0])
+    # A GPU's first pass also loads its kernels, which would be most of so short a timing.
+    for _ in range(1 if network.device.type == "cpu" else 2):
+        start = time.perf_counter()
+        shard = Shard(loop.worker, experiment, shards[0])
+        if method is exactly:
+            fetch(choice.method(shard, [], silent)[0])
+        ready = time.perf_counter()
+        fetch(choice.method(shard, timed, silent)[1])
+        setup_seconds, timed_seconds = ready - start, time.perf_counter() - ready
     unembedding = 2 * network.unembedding.numel() * shard.scorer.normalizes
 
     def flops(variant: Edit) -> float:
         rows, scored = shard.live(variant.start.positions)
         return rows.count * sum(layers[variant.start.layer :]) + scored.count * unembedding
 
-    each, timed = [*map(flops, variants)], variants
+    every = sum(map(flops, variants))
     plain = size * sum(layers) + shard.layout.rows.count * unembedding
     setup = plain + size * sum(layers) * (shard.supply.source is not None)
+    means = size * sum(layers) * takes_means
     if method is exactly:
-        timed = [
-            variants[i] for i in groups[len(groups) // 2][: budget.variants(len(shards[0]), size)]
-        ]
-        measured, work = setup + sum(map(flops, timed)), setup + sum(each)
+        work = setup + means + every
+        seconds = setup_seconds * (1 + means / setup) + timed_seconds * every / max(
+            1, sum(map(flops, timed))
+        )
     else:
         measured = setup + plain * (_ESTIMATE_PASSES - 1)
-        work = measured + (setup + verified * sum(each) / len(each)) * bool(verified)
-    fetch(method(shard, timed, silent)[1])
-    rate = measured / (time.perf_counter() - start)
-
-    total = (work + size * sum(layers) * takes_means) * sum(lengths) / size
+        work = measured + means + (setup + verified * every / len(variants)) * bool(verified)
+        seconds = (setup_seconds + timed_seconds) * work / measured
+    total, rate = work * sum(lengths) / size, work / seconds
     on_gpu = network.device.type == "cuda"
     widest = max(block.mlp.up.weight.shape[1] for block in network.blocks)
     in_a_pass = 4 * max(budget.tokens, size) * (2 * widest + 8 * network.d_model)

@@ -12,6 +12,7 @@ from headscope.model.layers import soft_cap
 from headscope.model.rows import Rows
 
 _CPU_SCORES, _GPU_SCORES = 1 << 22, 1 << 27  # held at once, so that memory is linear in length
+_MOST_SEQUENCES = 65_535  # in one call of the fused kernels of CUDA
 
 
 class Scoring(NamedTuple):
@@ -50,6 +51,21 @@ def attention(
     Give `visible` […, query, key] or `causal`. The pattern is made only where `on_pattern`
     reads or edits it, or a cap calls for it; otherwise PyTorch's fused kernel runs.
     """
+    if on_pattern is None and cap is None and q.ndim == 4 and len(q) > _MOST_SEQUENCES:
+        inputs = [x.expand(len(q), *x.shape[1:]).split(_MOST_SEQUENCES) for x in (q, k, v)]
+        masks = (
+            [None] * len(inputs[0])
+            if visible is None
+            else visible[(None,) * (4 - visible.ndim)]
+            .expand(len(q), -1, -1, -1)
+            .split(_MOST_SEQUENCES)
+        )
+        return torch.cat(
+            [
+                F.scaled_dot_product_attention(a, b, c, mask, dropout, causal, scale=scale)
+                for a, b, c, mask in zip(*inputs, masks, strict=True)
+            ]
+        )
     if on_pattern is None and cap is None:
         return F.scaled_dot_product_attention(q, k, v, visible, dropout, causal, scale=scale)
     if causal:

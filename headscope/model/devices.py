@@ -1,6 +1,7 @@
 """Choosing a device and a dtype, and moving host data to the device."""
 
 import contextlib
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,9 @@ def choose_device(device: str | torch.device | None) -> torch.device:
         "cpu": 1,
     }
     present = [kind for kind, count in counts.items() if count]
-    kind, colon, number = str(present[0] if device is None else device).lower().partition(":")
+    # Older versions of PyTorch have bugs that give wrong results on MPS, without a word.
+    usual = next(kind for kind in present if kind != "mps" or torch.__version__ >= "2.13")
+    kind, colon, number = str(usual if device is None else device).lower().partition(":")
     if kind not in counts or (colon and not number.isdecimal()):
         raise HeadscopeError(f"unknown device {device!r}; write cpu, cuda, cuda:1 or mps")
     if int(number or 0) >= counts[kind]:
@@ -104,6 +107,21 @@ def is_out_of_memory(error: RuntimeError) -> bool:
     # Only CUDA has an exception type for this.
     signs = ("out of memory", "can't allocate memory")
     return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
+@contextlib.contextmanager
+def naming_out_of_memory(message: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise HeadscopeError(message) from None
+
+
+def for_algebra(x: Tensor) -> Tensor:
+    """Where decompositions and float64 are to be had: MPS lacks both."""
+    return x if x.is_cuda else x.cpu()
 
 
 def send(array: NDArray[Any], device: torch.device) -> Tensor:

@@ -27,6 +27,8 @@ class Linear:
 
     def __call__(self, x: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
+        if not weight.numel():  # a layer without heads; on MPS, an empty product aborts
+            return bias.expand(*x.shape[:-1], -1)
         if weight.dtype != torch.float32 and weight.is_cpu and not cpu_multiplies(weight.dtype):
             weight, bias = weight.float(), bias.float()
         return F.linear(x.to(weight.dtype), weight.T, bias if self.has_bias else None)

@@ -16,7 +16,7 @@ class Parity(Result):
 
     @property
     def passed(self) -> bool:
-        """Whether every error is within its tolerance. Half precision has none to miss."""
+        """Whether every error is within its tolerance."""
         return not (self.df["max_error"] > self.df["tolerance"]).any()
 
     def _sheet(self, rows: int) -> Sheet:
@@ -28,12 +28,17 @@ class Parity(Result):
         ]
         columns = ["<quantity", "max error"] + (["tolerance", "<"] if judged else [])
         notes = ["effects: the change in loss from zeroing a head, against a hook"]
+        if "batched" in self.df["quantity"].tolist():
+            notes.append("batched: likewise in logit difference, on unequal prompts in one pass")
+            notes.append("gradients: the slope of the loss in a head's output")
         if gap := self.run.get("kernel_gap"):
             notes.append(
                 f"for scale: transformers' own two kernels differ by {gap:.1e} in log_probs"
             )
         if not judged:
             notes.append("tolerances hold for float32; these are the errors of this dtype")
+        elif self.run["model"]["dtype"] != "float32":
+            notes.append("tolerances allow for what this dtype's rounding does to transformers")
         return Sheet(_TITLE, self._facts(), [Table(columns, cells)], notes)
 
     def _figure_size(self) -> tuple[float, float]:

@@ -35,7 +35,9 @@ def _rounded_up(amount: float) -> int:
 def _more_data(data: Mapping[str, Any], growth: float) -> str:
     if data["kind"] == "text":
         tokens = _rounded_up(data["tokens"] * growth)
-        return f"About --tokens {tokens}" + " of a longer --text" * bool(tokens > data["text_tokens"])
+        return f"About --tokens {tokens}" + " of a longer --text" * bool(
+            tokens > data["text_tokens"]
+        )
     count = _rounded_up(data["examples"] * growth)
     return f"About --n {count}" if data["kind"] == "task" else f"About {count:,} prompts"
 

@@ -21,6 +21,7 @@ from headscope.engine.metrics import choose_metric
 from headscope.engine.progress import silent
 from headscope.engine.replacements import METHODS, ZERO, Corrupt, Fixed, Resample
 from headscope.engine.shard import Shard, exactly
+from headscope.model import device_trial, devices
 from headscope.model.edits import Constant, Edit
 from headscope.model.network import Network
 from headscope.model.nodes import Node
@@ -197,3 +198,73 @@ def test_the_loop_makes_no_host_sync_on_cuda(method):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert sums.isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_device_that_computes_wrong_numbers_is_refused_by_name(monkeypatch, dtype):
+    try_out, outcomes = device_trial.require_sound.__wrapped__, device_trial._outcomes
+    try_out(torch.device("cpu"), dtype)
+    plain, calls = torch.nn.functional.scaled_dot_product_attention, []
+
+    def misreads_strides(q, k, v, *more, **options):
+        return plain(q, k, v.transpose(1, 2).reshape(v.shape), *more, **options)
+
+    def faulty_at_first(*arguments):
+        with monkeypatch.context() as patch:
+            if not calls:
+                patch.setattr(torch.nn.functional, "scaled_dot_product_attention", misreads_strides)
+            calls.append(1)
+            return outcomes(*arguments)
+
+    monkeypatch.setattr(device_trial, "_outcomes", faulty_at_first)
+    with pytest.raises(hs.HeadscopeError, match=r"cpu gives wrong results for .*--device"):
+        try_out(torch.device("cpu"), dtype)
+
+
+@pytest.mark.parametrize(("version", "usual"), [("2.9.1", "cpu"), ("2.13.0", "mps")])
+def test_mps_is_the_default_only_where_pytorch_is_sound(monkeypatch, version, usual):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    assert [devices.choose_device(name).type for name in (None, "mps")] == [usual, "mps"]
+
+
+def test_a_layer_without_heads_makes_no_empty_product(model):
+    class NoEmptyProducts(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            assert "mm" not in function.__name__ or all(x.numel() for x in args[-2:]), function
+            return function(*args, **(kwargs or {}))
+
+    options = {"layer": 1, "remove": 4, "repair": "none", "controls": 0, "method": "random"}
+    pruned = hs.prune(model, tokens=256, eval_tokens=128, **options).model
+    with NoEmptyProducts():
+        logits = pruned.run(PROMPTS[0]).logits
+    torch.testing.assert_close(logits, model.without(model.select(1)).run(PROMPTS[0]).logits)
+
+
+def test_attention_takes_more_sequences_than_one_kernel_call_can(model, monkeypatch):
+    expected, sizes = hs.patch(model, n=4, layer=0).df, []
+    plain = torch.nn.functional.scaled_dot_product_attention
+    watched = lambda q, *more, **options: sizes.append(len(q)) or plain(q, *more, **options)  # noqa: E731
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    monkeypatch.setattr("headscope.model.attention._MOST_SEQUENCES", 3)
+    assert_frame_equal(hs.patch(model, n=4, layer=0).df, expected, atol=1e-5)
+    assert max(sizes) == 3
+
+
+def test_a_refit_that_runs_out_of_memory_says_what_to_do(model, monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr("headscope.commands.prune.repair._regression", full)
+    with pytest.raises(hs.HeadscopeError, match="the refit ran out of memory; lower --tokens"):
+        hs.prune(model, remove=1, method="random", tokens=1024, eval_tokens=128)
+
+
+def test_tf32_is_noticed():
+    assert not devices.allows_tf32()
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert devices.allows_tf32()
+    finally:
+        torch.set_float32_matmul_precision("highest")

@@ -96,13 +96,19 @@ def test_losing_workers_or_a_node_changes_nothing(nodes, model, monkeypatch, vic
 
 
 def test_without_an_address_it_starts_a_ray_of_its_own(folder, model):
-    start = "from headscope_cli.main import main; main()"
+    # Ray is imported first, as in a notebook, and must still stay on loopback.
+    start = (
+        "import ray, sys; from headscope_cli.main import main; stop = ray.shutdown\n"
+        "ray.shutdown = lambda: print(ray.nodes(), file=sys.stderr) or stop()\n"
+        "main()"
+    )
     options = "--ray", "--workers", "1", "--device", "cpu", "--tokens", "256", "--json"
     done = subprocess.run(
         [sys.executable, "-c", start, "ablate", folder, *options], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
     assert "fail" not in done.stderr
+    assert "'NodeManagerAddress': '127.0.0.1'" in done.stderr
     effects = [row["effect"] for row in json.loads(done.stdout)["rows"]]
     assert effects == pytest.approx(hs.ablate(model, tokens=256).df["effect"], abs=1e-5)
 
@@ -150,3 +156,11 @@ def test_the_address_may_be_left_out(typed, meant):
 def test_every_gpu_or_else_every_core_is_used(resources, workers, expected):
     ray = mock.Mock(nodes=lambda: [{"Alive": True, "Resources": own} for own in resources])
     assert cluster._layout(ray, None, workers) == expected
+
+
+def test_gpus_that_pytorch_cannot_use_are_passed_over():
+    ray = mock.Mock(nodes=lambda: [{"Alive": True, "Resources": {"CPU": 8, "GPU": 1}}])
+    ray.get.return_value = False  # a worker's torch.cuda.is_available()
+    assert cluster._layout(ray, None, None) == ("cpu", 8, 1)
+    with pytest.raises(hs.HeadscopeError, match="room for 0 workers on cuda"):
+        cluster._layout(ray, "cuda", None)

@@ -187,10 +187,36 @@ def test_check_passes_and_can_fail(folder, model, cli, monkeypatch):
     assert hs.check(model).passed
     assert cli("check", folder)[0] == 0
     monkeypatch.setitem(ACTIVATIONS, "gelu_new", torch.relu)
-    assert hs.check(folder).df["passed"].tolist() == [False] * 3
+    assert hs.check(folder).df["passed"].tolist() == [False] * 5
     code, out, _ = cli("check", folder)
     assert code == 1
     assert "FAILED" in out
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_check_can_fail_in_half_precision(folder, monkeypatch, dtype):
+    assert hs.check(folder, context=32, dtype=dtype).passed
+    monkeypatch.setitem(ACTIVATIONS, "gelu_new", torch.relu)
+    assert not hs.check(folder, context=32, dtype=dtype).passed
+
+
+def test_check_sees_a_wrong_mask_and_a_wrong_backward_pass(model, monkeypatch):
+    def failures():
+        rows = hs.check(model, context=32).df
+        return rows["quantity"][~rows["passed"]].tolist()
+
+    plain = torch.nn.functional.scaled_dot_product_attention
+
+    def without_mask(q, k, v, *more, **options):
+        if more and more[0] is not None and len(q) > 1:  # transformers passes its mask by name
+            more = more[0] | True, *more[1:]
+        return plain(q, k, v, *more, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.nn.functional, "scaled_dot_product_attention", without_mask)
+        assert failures() == ["batched"]
+    monkeypatch.setitem(ACTIVATIONS, "gelu_new", lambda x: gelu_tanh(x.detach().clone()))
+    assert failures() == ["gradients"]
 
 
 @pytest.mark.real

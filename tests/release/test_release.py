@@ -55,7 +55,7 @@ def test_a_command_gives_the_values_that_it_stored(tiny, name):
     then, now = hs.read(VERSION_1 / "commands" / f"{name}.json"), CALLS[name](tiny)
     assert repr(then).splitlines()[0] == repr(now).splitlines()[0]
     assert now.baseline == pytest.approx(then.baseline, abs=1e-5)
-    assert_holds(now.df, then.df)
+    assert_holds(now.df[: len(then.df)] if name == "check" else now.df, then.df)  # it checks more
     for table, rows in then.tables.items():
         count = 4 if table == "gains" else len(rows)  # the rest of `gains` are timings
         assert_holds(now.tables[table][:count], rows[:count])

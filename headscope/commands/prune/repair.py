@@ -11,7 +11,7 @@ from headscope.engine.batching import Budget
 from headscope.engine.loop import Plan
 from headscope.engine.progress import OnProgress, silent
 from headscope.errors import HeadscopeError
-from headscope.model.devices import in_units, room_for_weights
+from headscope.model.devices import for_algebra, in_units, naming_out_of_memory, room_for_weights
 from headscope.model.layers import Linear
 from headscope.model.network import Block, Network, normed
 from headscope.model.nodes import Head, Place
@@ -57,6 +57,11 @@ def check_refit_fits(network: Network, n_tokens: int) -> None:
     mlp = network.blocks[0].mlp
     d_mlp, copies = len(mlp.down.weight), 2 if mlp.gate is None else 3
     needed = 4 * (n_tokens * (copies * d_mlp + 9 * network.d_model) + 2 * d_mlp**2)
+    # The pruned model has attention weights and MLP outputs of its own.
+    for block in network.blocks:
+        needed += sum(
+            x.weight.nbytes for x in (block.attention.qkv, block.attention.out, block.mlp.down)
+        )
     if needed > (room := room_for_weights(network.device)):
         raise HeadscopeError(
             f"a refit on {n_tokens:,} tokens needs about {in_units(needed)}, and {network.device} "
@@ -89,8 +94,8 @@ def _regression(
             gram[start:, block].addmm_(x[:, start:].T, x[:, block])
         cross.addmm_(x.T, (y - mean_y).mul_(w.sqrt()[:, None]))
     if size:
-        factor = torch.linalg.cholesky(regularized(gram, ridge, len(weights)).cpu())
-        cross = torch.cholesky_solve(cross.cpu(), factor).to(cross.device)
+        factor = torch.linalg.cholesky(for_algebra(regularized(gram, ridge, len(weights))))
+        cross = torch.cholesky_solve(for_algebra(cross), factor).to(cross.device)
     return Linear(cross, mean_y - mean_x @ cross)
 
 
@@ -120,6 +125,9 @@ class Refit:
         self._writes: dict[int, tuple[Tensor, Tensor]] = {}
 
     @torch.no_grad()
+    @naming_out_of_memory(
+        "the refit ran out of memory; lower --tokens, or use --repair mean or another --device"
+    )
     def __call__(self, heads: Collection[Head], on_progress: OnProgress = silent) -> Network:
         network, smaller = self._network, cut(self._network, heads)
         first, blocks = min(head.layer for head in heads), list(smaller.blocks)

@@ -14,7 +14,7 @@ from headscope.commands.prune.choice import SCORING_TOKENS, Group, Situation, ke
 from headscope.commands.prune.repair import HEADS_RIDGE, regularized
 from headscope.engine.batching import in_shards
 from headscope.engine.estimates import gradients
-from headscope.model.devices import send
+from headscope.model.devices import for_algebra, send
 from headscope.model.network import Hooks
 from headscope.model.rows import Rows
 
@@ -25,8 +25,8 @@ class _Layer:
     """The cost of removing any set of one layer's heads, from outputs and gradients."""
 
     def __init__(self, outputs: Tensor, slopes: Tensor, repair: str) -> None:
-        self._slopes, self._precision = slopes.cpu(), None  # [row, head, d_head]
-        self._errors = (outputs if repair == "none" else outputs - outputs.mean(0)).cpu()
+        self._slopes, self._precision = for_algebra(slopes), None  # [row, head, d_head]
+        self._errors = for_algebra(outputs if repair == "none" else outputs - outputs.mean(0))
         if repair == "refit":
             flat = self._errors.flatten(1)
             covariance = regularized(flat.T @ flat / len(flat), HEADS_RIDGE, len(flat))
@@ -38,10 +38,12 @@ class _Layer:
             return 0.0
         errors, slopes = self._errors[:, indices].flatten(1), self._slopes[:, indices].flatten(1)
         if self._precision is None:
-            moved = (errors * slopes).sum(1).numpy()
+            moved = (errors * slopes).sum(1).cpu().numpy()
             return float(np.square(np.add.reduceat(moved, range(0, len(moved), _STRETCH))).sum())
         # With P the inverse covariance, what the kept heads cannot predict is (x P)_S (P_SS)⁻¹.
-        columns = torch.arange(len(self._precision), device="cpu").view(self._errors.shape[1:])
+        columns = torch.arange(len(self._precision), device=errors.device).view(
+            self._errors.shape[1:]
+        )
         columns = columns[indices].flatten()
         errors = torch.linalg.solve(self._precision[columns][:, columns], errors, left=False)
         return float((errors * slopes).sum(1).square().sum())
