@@ -3,16 +3,19 @@
     pip install -e ".[peers]"
     python analyses/benchmark.py ablate
     python analyses/benchmark.py patch
+    python analyses/benchmark.py resid
     python analyses/benchmark.py ablate --model HuggingFaceTB/SmolLM2-135M-Instruct
     python analyses/benchmark.py ablate --model random --device cuda    # needs no download
 
-Each contender runs in a process of its own, so that peak memory is its own. headscope runs
+On a CPU each contender runs in a process of its own, so that peak memory is its own. headscope runs
 before, between and after the peers, because a shared machine's speed drifts; ratios use the
 median of those runs. Loading and one warm-up are not timed. Peers that are not installed are
-left out.
+left out. Where the device has fast low-precision products, the peers also run in bfloat16, and
+headscope also with --precision fast.
 """
 
 import argparse
+import importlib.metadata
 import importlib.util
 import multiprocessing
 import resource
@@ -22,8 +25,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
-from importlib.metadata import version
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -33,7 +35,7 @@ import torch
 from benchmark_peers import CONTENDERS, Pair
 
 T = TypeVar("T")
-AGREEMENT = {"ablate": 1e-4, "patch": 2e-4}
+AGREEMENT = {"ablate": 1e-4, "patch": 2e-4, "resid": 2e-4}
 IOI_CASES = ("one-template", "mixed", "all-names")
 
 
@@ -53,6 +55,7 @@ class Timing:
     peak_bytes: int
     effects: list[float]
     best_rate: float  # FLOP/s of a bare matrix product, measured right after the sweep
+    products: str  # what headscope says that it used
 
 
 def isolated(function: Callable[..., T], *arguments: Any) -> T:
@@ -83,20 +86,32 @@ def best_rate(device: str) -> float:
     return max(rates)
 
 
-def measure(name: str, workload: Workload, args: argparse.Namespace) -> Timing:
-    sweep = getattr(CONTENDERS[name][0](args.model, args.device, args.dtype), workload.sweep)
-    sweep(workload.inputs[:1], workload.layers[-1:])
+def measure(name: str, form: str, workload: Workload, args: argparse.Namespace) -> Timing:
+    """`form` is a peer's dtype, or headscope's precision."""
+    contender, on_gpu = CONTENDERS[name][0](args.model, args.device, form), args.device != "cpu"
+    sweep = getattr(contender, workload.sweep)
+    # A GPU loads its kernels by the shape of their input, so it warms up on all of it.
+    sweep(workload.inputs if on_gpu else workload.inputs[:1], workload.layers[-1:])
+    if args.device.startswith("cuda"):
+        torch.cuda.reset_peak_memory_stats()
     start = time.perf_counter()
     effects = sweep(workload.inputs, workload.layers)
-    seconds = time.perf_counter() - start
-    return Timing(seconds, peak_memory(args.device), effects, best_rate(args.device))
+    seconds, used = time.perf_counter() - start, getattr(contender, "run", {}).get("precision")
+    products = "" if not used else "oneDNN" * used["onednn"]
+    if used and used["low_precision"]:
+        products = f"{used['low_precision']} for {used['low_precision_share']:.0%}"
+    return Timing(seconds, peak_memory(args.device), effects, best_rate(args.device), products)
+
+
+def timed(name: str, form: str, workload: Workload, args: argparse.Namespace) -> Timing:
+    if args.device == "cpu":
+        return isolated(measure, name, form, workload, args)
+    return measure(name, form, workload, args)
 
 
 def layer_flops(model: Any) -> tuple[int, int]:
     """Per token: of the qkv projection, and of a whole layer."""
-    attention, mlp = model.network.blocks[0].attention, model.network.blocks[0].mlp
-    linears = attention.qkv, attention.out, mlp.up, mlp.down, mlp.gate
-    flops = [2 * linear.weight.numel() for linear in linears if linear is not None]
+    flops = [2 * linear.weight.numel() for linear in model.network.blocks[0].linears]
     return flops[0], sum(flops)
 
 
@@ -108,6 +123,10 @@ def ablation(args: argparse.Namespace, scale: int = 1) -> Workload:
     windows = text_windows(
         SAMPLE, model.tokenizer, context=args.context, tokens=count * args.context
     )
+    tokens = torch.tensor([w for w in windows.prompts if len(w) == args.context])
+    if len(tokens) < count:  # the sample is too short, so it comes again, each time shifted
+        turns = range(-(-count // len(tokens)))
+        tokens = torch.cat([torch.cat([tokens[:, :1], tokens[:, 1:].roll(t, 1)], 1) for t in turns])
     heads = model.select(args.layer)
     (qkv, layer), n_layers = layer_flops(model), model.n_layers
     unembedding = 2 * model.d_model * model.tokenizer.n_tokens
@@ -118,14 +137,14 @@ def ablation(args: argparse.Namespace, scale: int = 1) -> Workload:
     return Workload(
         f"mean ablation of {len(heads)} heads on {count} × {args.context} tokens",
         "ablate",
-        torch.tensor(windows.prompts),
+        tokens[:count],
         sorted({head.layer for head in heads}),
         ours * count * (args.context - 1),
         theirs * count * args.context,
     )
 
 
-def patching(args: argparse.Namespace, case: str) -> Workload:
+def patching(args: argparse.Namespace, case: str, sweep: str) -> Workload:
     import headscope as hs
     from headscope.data.ioi import TEMPLATES
 
@@ -151,50 +170,88 @@ def patching(args: argparse.Namespace, case: str) -> Workload:
     rows = sum(lengths) - shared
     ours = sum(rerun(rows, n_layers - head.layer) - rows * qkv for head in heads)
     span = "–".join(map(str, sorted({min(lengths), max(lengths)})))
+    layers = sorted({head.layer for head in heads})
+    if sweep == "resid":
+        later = [
+            max(0, len(pair.clean) - at) * (pair.clean[: at + 1] != pair.corrupt[: at + 1])
+            for pair in pairs
+            for at in range(max(lengths))
+        ]
+        return Workload(
+            f"patching the stream of {len(layers)} layers × {span} positions, 16 IOI prompts",
+            sweep,
+            pairs,
+            layers,
+            sum(sum(later) * (n_layers - first) * layer for first in layers)
+            + 2 * rerun(sum(lengths), n_layers),
+            (len(layers) * max(lengths) + 2) * len(pairs) * max(lengths) * n_layers * layer,
+        )
     return Workload(
         f"patching {len(heads)} head outputs, 16 IOI prompts of {span} tokens, {case}",
         "patch",
         pairs,
-        sorted({head.layer for head in heads}),
+        layers,
         ours + 2 * rerun(sum(lengths), n_layers),
         (len(heads) + 2) * len(pairs) * max(lengths) * n_layers * layer,
     )
 
 
 def race(workload: Workload, args: argparse.Namespace) -> tuple[list[Timing], bool]:
-    """Print one table. Returns headscope's timings, and whether every peer agreed with it."""
-    peers = [name for name in args.peers if importlib.util.find_spec(CONTENDERS[name][1])]
-    ours, theirs = [isolated(measure, "headscope", workload, args)], {}
-    for name in peers:
-        theirs[name] = isolated(measure, name, workload, args)
-        ours.append(isolated(measure, "headscope", workload, args))
-    median = statistics.median(timing.seconds for timing in ours)
-    rate = max(timing.best_rate for timing in [*ours, *theirs.values()])
+    """Print one table. Returns headscope's timings, and whether it agreed with float32's."""
+    import headscope
+    from headscope.model.devices import fast_dtype
 
-    print(f"\n{args.model}, {args.dtype} on {args.device}: {workload.title}")
-    print(f"best matrix-product rate {rate / 1e9:.0f} GFLOP/s on {torch.get_num_threads()} threads")
-    print(f"{'':26}{'seconds':>9}{'ratio':>8}{'peak GB':>9}{'of rate':>9}{'max gap':>10}")
-    largest = max(ours, key=lambda timing: timing.peak_bytes)
-    gaps = []
-    for name, timing in {"headscope": largest, **theirs}.items():
-        own = name == "headscope"
-        seconds = median if own else timing.seconds
-        share = (workload.our_flops if own else workload.their_flops) / seconds / rate
-        gaps.append(max(abs(a - b) for a, b in zip(timing.effects, ours[0].effects, strict=True)))
+    gains = fast_dtype(torch.device(args.device)) is not None
+    peers = [name for name in args.peers if importlib.util.find_spec(CONTENDERS[name][1])]
+    dtypes = args.dtype or ["float32", "bfloat16"][: 1 + gains]
+    default, *precisions = args.precision or ["auto", "fast"][: 1 + gains]
+    ours = [timed("headscope", default, workload, args)]
+    others = {("headscope", form): timed("headscope", form, workload, args) for form in precisions}
+    for name in peers:
+        others |= {(name, dtype): timed(name, dtype, workload, args) for dtype in dtypes}
+        ours.append(timed("headscope", default, workload, args))
+    median = statistics.median(timing.seconds for timing in ours)
+    rate = max(timing.best_rate for timing in [*ours, *others.values()])
+    exact = [timing for (_, form), timing in others.items() if form in ("float32", "exact")]
+
+    print(f"\n{args.model} on {args.device}: {workload.title}")
+    print(f"best float32 product {rate / 1e9:.0f} GFLOP/s, {torch.get_num_threads()} threads")
+    print(f"{'':36}{'seconds':>9}{'ratio':>8}{'peak GB':>9}{'of rate':>9}{'max gap':>10}")
+    largest = replace(max(ours, key=lambda timing: timing.peak_bytes), seconds=median)
+    for (name, form), timing in {("headscope", default): largest, **others}.items():
+        is_ours = name == "headscope"
+        version = (
+            headscope.__version__ if is_ours else importlib.metadata.version(CONTENDERS[name][1])
+        )
+        share = (workload.our_flops if is_ours else workload.their_flops) / timing.seconds / rate
+        # Float32 is measured from headscope, and the others from float32 if that was run.
+        reference = exact[0] if exact and timing not in exact else largest
         print(
-            f"{f'{name} {version(CONTENDERS[name][1])}':26}{seconds:9.1f}{seconds / median:7.2f}×"
-            f"{timing.peak_bytes / 1e9:9.2f}{share:9.0%}{'' if own else f'{gaps[-1]:.1e}':>10}"
+            f"{f'{name} {version}, {form}':36}{timing.seconds:9.1f}{timing.seconds / median:7.2f}×"
+            f"{timing.peak_bytes / 1e9:9.2f}{share:9.0%}{gap(timing, reference):10.1e}"
+            + f"  {timing.products}".rstrip()
         )
     print("headscope's runs: " + ", ".join(f"{timing.seconds:.1f} s" for timing in ours))
     for name in set(args.peers) - set(peers):
         print(f"{name} is not installed, and was left out")
-    return ours, args.dtype != "float32" or all(gap <= AGREEMENT[workload.sweep] for gap in gaps)
+    return ours, default == "fast" or all(
+        gap(x, largest) <= AGREEMENT[workload.sweep] for x in exact
+    )
+
+
+def gap(first: Timing, second: Timing) -> float:
+    return max(abs(a - b) for a, b in zip(first.effects, second.effects, strict=True))
+
+
+def prepared(function: Callable[..., Workload], args: argparse.Namespace, *more: Any) -> Workload:
+    return isolated(function, args, *more) if args.device == "cpu" else function(args, *more)
 
 
 def ablate(args: argparse.Namespace) -> bool:
-    ours, agreed = race(isolated(ablation, args), args)
+    ours, agreed = race(prepared(ablation, args), args)
     if args.scale > 1:
-        large = isolated(measure, "headscope", isolated(ablation, args, args.scale), args)
+        precision = (args.precision or ["auto"])[0]
+        large = timed("headscope", precision, prepared(ablation, args, args.scale), args)
         growth = large.peak_bytes / statistics.median(timing.peak_bytes for timing in ours) - 1
         print(
             f"at {args.scale}× the tokens: {large.seconds:.1f} s, "
@@ -204,14 +261,16 @@ def ablate(args: argparse.Namespace) -> bool:
 
 
 def patch(args: argparse.Namespace) -> bool:
-    verdicts = [race(isolated(patching, args, case), args)[1] for case in args.cases]
+    # Positions mean the same in every prompt only within one template.
+    cases = args.cases or IOI_CASES[: 1 if args.benchmark == "resid" else None]
+    verdicts = [race(prepared(patching, args, case, args.benchmark), args)[1] for case in cases]
     return all(verdicts)
 
 
-BENCHMARKS = {"ablate": ablate, "patch": patch}
+BENCHMARKS = {"ablate": ablate, "patch": patch, "resid": patch}
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -223,12 +282,13 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=2)
     parser.add_argument("--context", type=int, default=128)
     parser.add_argument("--scale", type=int, default=10, help="also run this many times the tokens")
-    parser.add_argument("--cases", nargs="+", choices=IOI_CASES, default=IOI_CASES)
+    parser.add_argument("--cases", nargs="+", choices=IOI_CASES)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--dtype", nargs="+", help="of the peers")
+    parser.add_argument("--precision", nargs="+", help="of headscope; ratios are to the first")
     peers = list(CONTENDERS)[1:]
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     with tempfile.TemporaryDirectory() as scratch:
         if args.model == "random":
             args.model = isolated(random_weights.write, Path(scratch))

@@ -32,19 +32,35 @@ class Contender(Protocol):
     def patch(self, pairs: list[Pair], layers: list[int]) -> list[float]:
         """Each head's change in logit difference with its output from the corrupt prompts."""
 
+    def resid(self, pairs: list[Pair], layers: list[int]) -> list[float]:
+        """The same for the residual stream that enters each layer, at each position."""
+
 
 class Headscope:
-    def __init__(self, name: str, device: str, dtype: str) -> None:
+    def __init__(self, name: str, device: str, precision: str) -> None:
         import headscope
 
-        self.hs, self.model = headscope, headscope.load(name, device=device, dtype=dtype)
+        self.hs, self.model, self.precision = (
+            headscope,
+            headscope.load(name, device=device),
+            precision,
+        )
+        self.run: Mapping[str, Any] = {}
+
+    def _effects(self, command: Callable[..., Any], data: Any, **options: Any) -> list[float]:
+        result = command(self.model, data, precision=self.precision, **options)
+        self.run = result.run
+        return list(result.df["effect"])
 
     def ablate(self, tokens: Tensor, layers: list[int]) -> list[float]:
-        return self.hs.ablate(self.model, tokens, layer=layers).df["effect"].tolist()
+        return self._effects(self.hs.ablate, tokens, layer=layers)
 
-    def patch(self, pairs: list[Pair], layers: list[int]) -> list[float]:
+    def patch(self, pairs: list[Pair], layers: list[int], **options: Any) -> list[float]:
         prompts = pd.DataFrame([pair.texts for pair in pairs])
-        return self.hs.patch(self.model, prompts, layer=layers).df["effect"].tolist()
+        return self._effects(self.hs.patch, prompts, layer=layers, **options)
+
+    def resid(self, pairs: list[Pair], layers: list[int]) -> list[float]:
+        return self.patch(pairs, layers, nodes="resid", by_position=True)
 
 
 class Peer(ABC):
@@ -52,6 +68,7 @@ class Peer(ABC):
 
     n_heads: int
     device: str
+    on_stream = False  # edits act on the stream that enters a layer, and not on its heads
 
     @abstractmethod
     def logits(self, tokens: Tensor, edits: Mapping[int, Edit]) -> Tensor: ...
@@ -94,17 +111,26 @@ class Peer(ABC):
             right, wrong = self.last_logits(clean, last, edits).gather(1, answers).float().T
             return float((right - wrong).mean())
 
-        baseline = logit_diff({})
+        baseline, edit = logit_diff({}), replace_position if self.on_stream else replace
         return [
-            logit_diff({layer: partial(replace, head, outputs)}) - baseline
+            logit_diff({layer: partial(edit, index, outputs)}) - baseline
             for layer, outputs in self.outputs(corrupt, layers).items()
-            for head in range(self.n_heads)
+            for index in range(clean.shape[1] if self.on_stream else self.n_heads)
         ]
+
+    def resid(self, pairs: list[Pair], layers: list[int]) -> list[float]:
+        self.on_stream = True
+        return self.patch(pairs, layers)
 
 
 def replace(head: int, values: Tensor, outputs: Tensor) -> Tensor:
     outputs[:, :, head] = values[:, :, head]
     return outputs
+
+
+def replace_position(position: int, values: Tensor, stream: Tensor) -> Tensor:
+    stream[:, position] = values[:, position]
+    return stream
 
 
 class Hooks(Peer):
@@ -116,6 +142,7 @@ class Hooks(Peer):
         self.n_heads, self.device = self.model.config.num_attention_heads, device
         endings, modules = ("attn.c_proj", "attention.dense", "o_proj"), self.model.named_modules()
         self.projections = [name for name, _ in modules if name.endswith(endings)]
+        self.blocks = [name.rsplit(".", 2)[0] for name in self.projections]
 
     def logits(self, tokens: Tensor, edits: Mapping[int, Edit]) -> Tensor:
         return F.linear(self._final_states(tokens, edits), self.model.lm_head.weight)
@@ -125,13 +152,14 @@ class Hooks(Peer):
         return F.linear(states, self.model.lm_head.weight)
 
     def _final_states(self, tokens: Tensor, edits: Mapping[int, Edit]) -> Tensor:
-        def hook(edit: Edit, module: Any, inputs: tuple[Tensor]) -> Tensor:
-            return edit(inputs[0].unflatten(-1, (self.n_heads, -1))).flatten(-2)
+        def hook(edit: Edit, module: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            if self.on_stream:
+                return edit(inputs[0]), *inputs[1:]
+            return (edit(inputs[0].unflatten(-1, (self.n_heads, -1))).flatten(-2),)
 
+        names = self.blocks if self.on_stream else self.projections
         handles = [
-            self.model.get_submodule(self.projections[layer]).register_forward_pre_hook(
-                partial(hook, edit)
-            )
+            self.model.get_submodule(names[layer]).register_forward_pre_hook(partial(hook, edit))
             for layer, edit in edits.items()
         ]
         states: Tensor = self.model.base_model(tokens, use_cache=False).last_hidden_state
@@ -150,8 +178,9 @@ class TransformerLens(Peer):
         self.n_heads, self.device = self.model.cfg.n_heads, device
 
     def logits(self, tokens: Tensor, edits: Mapping[int, Edit]) -> Tensor:
+        point = "hook_resid_pre" if self.on_stream else "attn.hook_z"
         hooks = [
-            (f"blocks.{layer}.attn.hook_z", lambda z, hook, edit=edit: edit(z))
+            (f"blocks.{layer}.{point}", lambda z, hook, edit=edit: edit(z))
             for layer, edit in edits.items()
         ]
         logits: Tensor = self.model.run_with_hooks(tokens, fwd_hooks=hooks)
@@ -165,10 +194,14 @@ class NNsight(Peer):
         plain = Hooks(name, device, dtype)
         self.model, self.n_heads, self.device = nnsight.NNsight(plain.model), plain.n_heads, device
         self.projections = [self.model.get(name) for name in plain.projections]
+        self.blocks = [self.model.get(name) for name in plain.blocks]
 
     def logits(self, tokens: Tensor, edits: Mapping[int, Edit]) -> Tensor:
         with self.model.trace(tokens, use_cache=False):
             for layer, edit in edits.items():
+                if self.on_stream:
+                    self.blocks[layer].input = edit(self.blocks[layer].input)
+                    continue
                 projection = self.projections[layer]
                 heads = projection.input.unflatten(-1, (self.n_heads, -1))
                 projection.input = edit(heads).flatten(-2)
@@ -176,7 +209,8 @@ class NNsight(Peer):
         return logits
 
 
-# Name → the class, and the package it needs.
+# Name → the class, and the package it needs. A class takes a model, a device, and a dtype or,
+# for headscope, a precision.
 CONTENDERS: dict[str, tuple[Callable[[str, str, str], Contender], str]] = {
     "headscope": (Headscope, "headscope"),
     "hooks": (Hooks, "transformers"),

@@ -15,6 +15,7 @@ from torch import Tensor
 from headscope.engine.backends import OneDNN, convolved, onednn_is_faster
 from headscope.engine.changes import bytes_per_token
 from headscope.engine.experiment import Experiment
+from headscope.engine.intervals import Floats
 from headscope.engine.layout import fed_length
 from headscope.engine.loop import Arrays, Loop, Worker
 from headscope.engine.progress import OnProgress, silent
@@ -26,7 +27,7 @@ PRECISIONS = ("exact", "auto", "fast")  # from the strictest
 PROMISE = 1e-4  # on each effect, under `auto`
 _LEAST_VARIANTS = 8  # fewer do not repay the unedited pass's extra work
 _LEAST_FLOPS = 3e11  # nor does less than a second or two of work on a CPU
-_TRIED, _AUDITED = 12, 2
+_TRIED, _AUDITED, _MOST_AVERAGED = 12, 2, 8
 _CPU_ROOM, _MOST_ROOM = 160e6, 2e9  # bytes that a shard keeps: usually, and for one long example
 
 
@@ -35,9 +36,26 @@ def _corrects(dtype: torch.dtype, experiment: Experiment) -> bool:
     return dtype == torch.bfloat16 and not experiment.metric.is_kl
 
 
-def largest_kl(dtype: torch.dtype, experiment: Experiment, scored: int) -> float:
-    """Up to this KL, a variant's rounding stays within the promise, over so many scored tokens."""
-    return 0.02
+def largest_change(dtype: torch.dtype, scored: int) -> float:
+    """Up to this size of change, rounding over so many scored tokens stays within the promise.
+
+    The worst errors seen were 0.2 · size / √tokens in corrected bfloat16, and 0.012 · √(size /
+    tokens) in float16. The rounding of the weights is the same for every token and does not
+    average out, hence the ceilings.
+    """
+    if dtype == torch.bfloat16:
+        return min(0.02, PROMISE * math.sqrt(scored) / 0.2)
+    return min(0.1, scored * (PROMISE / 0.012) ** 2)
+
+
+def _sizes(shard: Shard, sums: Tensor) -> Floats:
+    """[variant]: the mean KL. It overlooks a change in an unlikely answer, which half the squared
+    effect does not. Sums that are not finite give NaN.
+    """
+    changes, layout = fetch(sums - shard.baseline), shard.layout
+    kl = changes[..., 1].sum(1) / layout.kl_weights.sum()
+    squares = (changes[..., 0] ** 2 / layout.weights).sum(1) / layout.weights.sum()
+    return np.maximum(kl, squares / 2 * layout.has_answers) + 0 * squares
 
 
 @dataclass(frozen=True)
@@ -65,11 +83,9 @@ class Rounded:
                 sums.index_copy_(0, send(np.array(chosen), sums.device), part)
 
         def fits() -> list[bool]:
-            host, limit = fetch(sums), math.inf
-            if self.keeps_promise:
-                limit = largest_kl(dtype, shard.experiment, self.scored)
-            kl = host[..., 1].sum(1) / shard.layout.kl_weights.sum()
-            return list(np.isfinite(host).all((1, 2)) & (kl <= limit))
+            limit = largest_change(dtype, self.scored) if self.keeps_promise else math.inf
+            with np.errstate(invalid="ignore"):
+                return list(_sizes(shard, sums) <= limit)
 
         # What was too large on the last shard most likely is on this one, and skips the attempt.
         tried = [index for index, edit in enumerate(variants) if edit.nodes not in too_large]
@@ -145,13 +161,19 @@ class Trial:
     def _is_safe(self, worker: Worker) -> bool:
         """Whether most variants can stay in low precision, and the largest of those really can."""
         shard, variants = self._shard(worker), self.experiment.variants
-        sums = fetch(self.method(shard, variants, silent)[1])
+        sums = self.method(shard, variants, silent)[1]
         if len(shard.rounded) <= len(variants) / 2:
             return False
-        order = [i for i in np.argsort(-sums[..., 1].sum(1)) if variants[i] in shard.rounded]
-        exact = fetch(exactly(shard, [variants[i] for i in order[:_AUDITED]], silent)[1])
-        errors = (sums[order[:_AUDITED]] - exact)[..., 0].sum(1) / shard.layout.weights.sum()
-        return bool(np.abs(errors).max() < PROMISE)
+        order = [int(i) for i in np.argsort(-_sizes(shard, sums)) if variants[i] in shard.rounded]
+        exact = exactly(shard, [variants[index] for index in order[:_AUDITED]], silent)[1]
+        errors = (fetch(sums)[order[:_AUDITED]] - fetch(exact))[..., 0].sum(
+            1
+        ) / shard.layout.weights.sum()
+        # The whole experiment averages over more tokens than this.
+        allowance = math.sqrt(
+            min(self.method.scored / shard.layout.kl_weights.sum(), _MOST_AVERAGED)
+        )
+        return bool(np.abs(errors).max() < PROMISE * allowance)
 
     def _back_ends_agree(self, worker: Worker) -> bool:
         """Some models, such as Pythia, magnify any change in the order of float32 sums."""

@@ -1,0 +1,159 @@
+"""Everything that should be tried on a GPU, in under ten minutes, with no network and no install.
+
+    PYTHONPATH=.:cli python analyses/gpu.py
+
+With random weights, it runs every command there against the CPU, then the benchmark, then a
+profile of a sweep. It exits with 1 if a command fails or disagrees.
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import benchmark
+import numpy as np
+import random_weights
+import torch
+from study import print_table
+from torch.profiler import ProfilerActivity, profile
+
+import headscope as hs
+
+_TEXT: dict[str, Any] = {"tokens": 256, "context": 32}
+_PRUNE: dict[str, Any] = {"tokens": 2048, "context": 32, "eval_tokens": 256, "remove": 4, "step": 2}
+# Name → a call, and how far its numbers may be from the CPU's.
+COMMANDS: dict[str, tuple[Callable[[hs.Model], hs.Result], float]] = {
+    "ablate": (lambda m: hs.ablate(m, **_TEXT), 1e-4),
+    "ablate nodes": (
+        lambda m: hs.ablate(m, nodes="embed,attn,mlp,resid@3", method="resample", **_TEXT),
+        1e-4,
+    ),
+    "ablate fast": (lambda m: hs.ablate(m, precision="fast", **_TEXT), 1e-3),
+    "ablate a view": (
+        lambda m: hs.ablate(m.without("0.0,mlp1@2"), layer=2, together=True, **_TEXT),
+        1e-4,
+    ),
+    "ablate --verify": (lambda m: hs.ablate(m, task="ioi", n=4, verify=12), 1e-3),
+    "patch": (lambda m: hs.patch(m, n=4, site="out,q,k,v,pattern", by_position=True), 1e-3),
+    "patch a path": (lambda m: hs.patch(m, n=4, nodes="heads,embed", to="2.1:qv,mlp2"), 1e-3),
+    "patch --estimate": (lambda m: hs.patch(m, n=4, estimate=True), 1e-3),
+    "lens": (lambda m: hs.lens(m, n=4, by_position=True), 1e-3),
+    "attribute": (lambda m: hs.attribute(m, n=4), 1e-3),
+    "detect": (lambda m: hs.detect(m, n=2, confirm=True), 1e-3),
+    "circuits": (lambda m: hs.circuits(m, layer=1, token="a", directions=1), 1e-3),
+    "composition": (lambda m: hs.circuits(m, into="all"), 1e-4),
+    "prune": (lambda m: hs.prune(m, **_PRUNE), 1e-3),
+    "prune a layer": (
+        lambda m: hs.prune(m, layer=1, method="gates", repair="mean", **_PRUNE),
+        1e-3,
+    ),
+    "report": (lambda m: hs.report(m, exact=True), 1e-3),
+    "check": (lambda m: hs.check(m, context=64), 1e-4),
+}
+
+
+def small_models(folder: Path, device: str) -> dict[str, tuple[hs.Model, hs.Model]]:
+    """On the CPU and on the device: one model of each kind of block."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    random_weights.write(folder, 1000, n_layer=3, n_head=4, n_embd=64, initializer_range=0.1)
+    shape = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "vocab_size": 1000}
+    shape |= {"num_attention_heads": 4, "bos_token_id": 0, "eos_token_id": 0}
+    grouped = {"num_key_value_heads": 2, "head_dim": 16, "sliding_window": 8}
+    sources: dict[str, Any] = {"gpt2": folder}
+    for kind, more in {"gpt_neox": {}, "mistral": grouped, "gemma2": grouped}.items():
+        config = AutoConfig.for_model(kind, **shape, **more, initializer_range=0.1)
+        sources[kind] = AutoModelForCausalLM.from_config(config)
+    return {
+        kind: (
+            hs.load(source, device="cpu", tokenizer=folder),
+            hs.load(source, device=device, tokenizer=folder),
+        )
+        for kind, source in sources.items()
+    }
+
+
+def largest_gap(name: str, here: hs.Model, there: hs.Model) -> float:
+    expected, result = (COMMANDS[name][0](model) for model in (here, there))
+    if not getattr(result, "passed", True):
+        return np.inf
+    a, b = (x.df.select_dtypes("float").to_numpy() for x in (expected, result))
+    return float(np.abs(np.nan_to_num(a) - np.nan_to_num(b)).max())
+
+
+def commands_agree(folder: Path, device: str) -> bool:
+    models, rows, agreed = small_models(folder, device), [], True
+    for name, (_, tolerance) in COMMANDS.items():
+        cells = []
+        for here, there in models.values():
+            try:
+                gap = largest_gap(name, here, there)
+            except Exception:  # one failure should not hide the others
+                traceback.print_exc()
+                gap = np.inf
+            agreed &= gap <= tolerance
+            cells.append(f"{gap:.0e}" + " FAILED" * (not gap <= tolerance))
+        rows.append([name, *cells])
+    print_table(["largest gap from the CPU", *models], rows)
+    return agreed
+
+
+def print_profile(folder: Path, device: str, windows: int) -> None:
+    model = hs.load(folder, device=device)
+    tokens = torch.randint(model.tokenizer.n_tokens, (windows, 128))
+    hs.ablate(model, tokens, layer=model.n_layers - 1)
+    with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as recorded:
+        start = time.perf_counter()
+        hs.ablate(model, tokens)
+    print(f"\n{tokens.numel():,} tokens in {time.perf_counter() - start:.1f} s, with the profiler")
+    print(recorded.key_averages().table("self_device_time_total", 18, max_name_column_width=60))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--tokens", type=int, default=100_000, help="of the large benchmark")
+    parts = ["commands", "benchmark", "profile"]
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    args, agreed = parser.parse_args(), True
+    warnings.simplefilter("ignore", hs.HeadscopeWarning)  # random weights can do no task
+    if args.device.startswith("cuda"):
+        print(f"{torch.cuda.get_device_name(args.device)}, PyTorch {torch.__version__}")
+    with tempfile.TemporaryDirectory() as small, tempfile.TemporaryDirectory() as large:
+        if "commands" in args.only:
+            agreed = commands_agree(Path(small), args.device)
+        if {"benchmark", "profile"} & set(args.only):
+            random_weights.write(Path(large))
+        if "benchmark" in args.only:
+            common = [
+                "ablate",
+                "--model",
+                large,
+                "--device",
+                args.device,
+                "--scale",
+                "1",
+                "--peers",
+                "hooks",
+            ]
+            # Float32 would take minutes on the large one, so errors are measured on the small.
+            benchmark.main([*common, "--windows", "64", "--precision", "auto", "exact"])
+            windows = str(-(-args.tokens // 128))
+            benchmark.main(
+                [*common, "--windows", windows, "--precision", "auto", "--dtype", "bfloat16"]
+            )
+        if "profile" in args.only:
+            print_profile(Path(large), args.device, 128)
+    sys.exit(0 if agreed else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,185 @@
+"""Low-precision products on the change, by emulation, so that any CPU can test their accuracy."""
+
+import shutil
+from functools import cache
+
+import numpy as np
+import oracle
+import pytest
+import torch
+from released import CALLS, VERSION_1
+from tiny import FAMILIES, random_model, random_tokens
+
+import headscope as hs
+from headscope.engine import precision
+from headscope.jobs.store import Store
+
+TEXTS = random_tokens([40, 17, 33, 25])
+every_family = pytest.mark.parametrize("kind", ["gpt2", *FAMILIES])
+
+
+@cache
+def gentle(kind):
+    """Heads that each matter as little as most of a trained model's do."""
+    theirs = random_model(kind)
+    for projection in oracle.output_projections(theirs):
+        projection.weight.data *= 0.04
+    for name, gain in theirs.named_parameters():
+        if kind == "gemma2" and name.endswith("post_attention_layernorm.weight"):
+            gain.data = 0.05 * (gain.data + 1) - 1
+    return theirs
+
+
+@pytest.fixture
+def emulate(monkeypatch):
+    monkeypatch.setattr(precision, "_LEAST_FLOPS", 0)
+    monkeypatch.setattr(precision, "onednn_is_faster", lambda worker: False)
+    return lambda dtype=torch.bfloat16: monkeypatch.setattr(
+        precision, "fast_dtype", lambda _: dtype
+    )
+
+
+def share(result):
+    return result.run["precision"]["low_precision_share"]
+
+
+def errors(result, exact):
+    return (result.df["effect"] - exact.df["effect"]).abs()
+
+
+@every_family
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_auto_keeps_the_promise(emulate, kind, dtype):
+    emulate(dtype)
+    result = hs.ablate(hs.load(gentle(kind), device="cpu"), TEXTS, method="zero")
+    _, effects, kls = oracle.ablation(gentle(kind), TEXTS, oracle.each_head(result), "zero")
+    assert (
+        pytest.approx(np.array([effects, kls]), abs=1e-4)
+        == result.df[["effect", "kl"]].to_numpy().T
+    )
+    assert share(result) > 0.5
+    assert f"auto: {str(dtype)[6:]} products on the change" in repr(result)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "gemma2"])
+def test_the_first_order_of_the_error_is_taken_out(emulate, monkeypatch, kind):
+    emulate()
+    monkeypatch.setattr(precision, "largest_change", lambda *_: 1)
+    model = hs.load(gentle(kind), device="cpu")
+    exact, auto, fast = (hs.ablate(model, TEXTS, precision=name) for name in precision.PRECISIONS)
+    assert (share(exact), share(auto), share(fast)) == (0, 1, 1)
+    assert errors(auto, exact).mean() < errors(fast, exact).mean() / 3
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "mistral", "gemma2"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda m, **more: hs.ablate(
+            m, TEXTS, nodes="embed,resid@2,mlp,attn", method="resample", **more
+        ),
+        lambda m, **more: hs.ablate(m.without("0.0,mlp1@3"), TEXTS, layer=2, together=True, **more),
+        lambda m, **more: hs.ablate(m, TEXTS, layer=1, metric=lambda logits: logits[-1, 0], **more),
+        lambda m, **more: hs.patch(m, n=2, layer=1, site="out,k,pattern", by_position=True, **more),
+        lambda m, **more: hs.patch(m, n=2, nodes="embed,heads", to="2.1:qv,mlp2", **more),
+    ],
+    ids=["nodes", "a view", "own metric", "sites", "a path"],
+)
+def test_but_for_rounding_the_change_gives_every_sweep(emulate, tokenizer, kind, call):
+    emulate(torch.float32)
+    model = hs.load(gentle(kind), tokenizer=tokenizer, device="cpu")
+    fast, exact = call(model, precision="fast"), call(model, precision="exact")
+    assert share(fast) == 1
+    assert errors(fast, exact).max() < 1e-4
+
+
+def test_large_changes_are_redone_and_mostly_large_ones_never_tried(emulate):
+    emulate()
+    model = hs.load(gentle("gpt2"), device="cpu")
+    mixed, exact = (
+        hs.ablate(model, TEXTS, nodes="heads,mlp", precision=p) for p in ("auto", "exact")
+    )
+    assert 0.5 < share(mixed) <= 12 / 15
+    assert errors(mixed, exact)[mixed.df["head"].isna()].max() < 5e-6
+    assert "% of the work, float32 for the rest" in repr(mixed)
+    wild = hs.ablate(hs.load(random_model("gpt2"), device="cpu"), TEXTS)
+    assert share(wild) == 0
+    assert "auto: float32 products" in repr(wild)
+
+
+def test_a_model_that_breaks_the_rule_is_caught_by_the_audit(emulate, monkeypatch):
+    emulate(torch.float8_e5m2)  # stands for a model that magnifies rounding
+    monkeypatch.setattr("headscope.engine.changes._product", lambda x, w: x.float() @ w.float().T)
+    monkeypatch.setattr(precision, "_corrects", lambda *_: True)
+    model = hs.load(gentle("gpt2"), device="cpu")
+    assert share(hs.ablate(model, TEXTS)) == 0
+    monkeypatch.setattr(precision, "PROMISE", 1)
+    assert share(hs.ablate(model, TEXTS)) == 1
+
+
+def test_an_overflow_is_redone_even_when_fast(emulate):
+    emulate(torch.float16)
+    theirs = random_model("gpt2")
+    theirs.transformer.h[1].mlp.c_proj.weight.data *= 1e6
+    model = hs.load(theirs, device="cpu")
+    fast, exact = (hs.ablate(model, TEXTS, precision=name) for name in ("fast", "exact"))
+    assert share(fast) <= 1 / 3
+    assert errors(fast, exact)[:8].max() < 1e-5
+
+
+@pytest.mark.parametrize("metric", ["accuracy", lambda logits: 1000 * logits[-1, 0]])
+def test_auto_leaves_metrics_of_unknown_scale_alone(emulate, metric):
+    emulate()
+    assert share(hs.ablate(hs.load(gentle("gpt2"), device="cpu"), TEXTS, metric=metric)) == 0
+
+
+def test_half_precision_weights_get_the_faster_unembedding(emulate):
+    emulate(torch.float16)
+    model = hs.load(gentle("gpt2"), device="cpu", dtype="bfloat16")
+    auto, exact = (hs.ablate(model, TEXTS, precision=name) for name in ("auto", "exact"))
+    assert share(auto) > 0.5
+    assert 0 < errors(auto, exact).max() < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_onednn_gives_the_same(emulate, monkeypatch, kind):
+    emulate(None)
+    monkeypatch.setattr(precision, "onednn_is_faster", lambda worker: True)
+    model = hs.load(random_model(kind), device="cpu")
+    auto, exact = (hs.ablate(model, TEXTS, precision=name) for name in ("auto", "exact"))
+    assert "float32 products through oneDNN" in repr(auto)
+    assert not exact.run["precision"]["onednn"]
+    assert errors(auto, exact).max() < 1e-5
+
+
+def test_a_folder_goes_on_as_it_began(emulate, monkeypatch, tmp_path):
+    emulate()
+    model, put, calls = hs.load(gentle("gpt2"), device="cpu"), Store.put, iter(range(99))
+
+    def stopping(self, name, arrays):
+        if name.startswith("sweep") and next(calls) == 2:
+            raise KeyboardInterrupt
+        put(self, name, arrays)
+
+    monkeypatch.setattr(Store, "put", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        hs.ablate(model, TEXTS, batch_size=2, resume=tmp_path)
+    with pytest.raises(hs.HeadscopeError, match="done with --precision auto, which is rougher"):
+        hs.ablate(model, TEXTS, precision="exact", resume=tmp_path)
+    emulate(None)  # on a machine without the instructions
+    result = hs.ablate(model, TEXTS, resume=tmp_path)
+    assert 0 < share(result) < 1
+    assert errors(result, hs.ablate(model, TEXTS, precision="exact")).max() < 1e-4
+
+
+def test_a_released_folder_stays_in_float32(emulate, tmp_path):
+    emulate()
+    folder = shutil.copytree(VERSION_1 / "unfinished" / "patch", tmp_path / "run")
+    model = hs.load(VERSION_1 / "tiny", device="cpu")
+    result = CALLS["patch"](model, batch_size=2, resume=folder, precision="fast")
+    assert (share(result), result.run["options"]["precision"]) == (0, "exact")
+
+
+def test_an_unknown_precision_is_refused():
+    with pytest.raises(hs.HeadscopeError, match="unknown precision 'high'; choose one of exact"):
+        hs.ablate("./no-model", precision="high")
