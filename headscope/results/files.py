@@ -7,6 +7,7 @@ import json
 import math
 import re
 from collections.abc import Mapping
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,9 +17,13 @@ import pandas as pd
 from headscope.errors import HeadscopeError, first_line
 
 FORMAT_VERSION = 1
+# A CSV or Parquet file that version 1 cannot hold. Others stay readable to earlier releases.
+_ROOMY_VERSION = 2
 SUFFIXES = (".csv", ".json", ".parquet")
 _KEY = "headscope"  # the CSV column, and the Parquet metadata key, that hold the record
 _PER_EXAMPLE = "headscope.per_example"
+_PER_EXAMPLE_AT = "headscope.per_example_at"
+_METADATA_BYTES = 8 << 20  # every reader loads all the metadata, and pyarrow refuses 100 MB of it
 _CELL = 30_000  # characters; a spreadsheet cell holds 32,767
 _FORMULA = re.compile(r"\s*[=+\-@]|['\t\r]")
 
@@ -63,6 +68,10 @@ def _stored(contents: Contents, *, per_example: bool) -> dict[str, Any]:
     return stored
 
 
+def _as_roomy(stored: Mapping[str, Any]) -> dict[str, Any]:
+    return {**stored, "run": {**stored["run"], "format_version": _ROOMY_VERSION}}
+
+
 def encode(contents: Contents, suffix: str) -> bytes:
     stored = _stored(contents, per_example=suffix == ".json")
     if suffix == ".json":
@@ -70,33 +79,58 @@ def encode(contents: Contents, suffix: str) -> bytes:
     if suffix == ".csv":
         return _to_csv(stored)
     del stored["rows"]
-    metadata = {_KEY: json.dumps(stored).encode()}
-    if "per_example" in contents.tables:  # it may have millions of rows, too many for JSON
-        metadata[_PER_EXAMPLE] = base64.b64encode(_to_parquet(contents.tables["per_example"], {}))
+    if "per_example" not in contents.tables:
+        return _to_parquet(contents.rows, {_KEY: json.dumps(stored)})
+    inner = _to_parquet(
+        contents.tables["per_example"], {}
+    )  # millions of rows are too many for JSON
+    if len(inner) > _METADATA_BYTES:
+        return _to_parquet(contents.rows, {_KEY: json.dumps(_as_roomy(stored))}, inner)
+    metadata = {_KEY: json.dumps(stored), _PER_EXAMPLE: base64.b64encode(inner).decode()}
     return _to_parquet(contents.rows, metadata)
 
 
-def _to_parquet(rows: pd.DataFrame, metadata: Mapping[str, bytes]) -> bytes:
+def _to_parquet(rows: pd.DataFrame, metadata: Mapping[str, str], inner: bytes = b"") -> bytes:
+    """Readers find the table by offsets in the footer, and so pass over `inner`, before it."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    table, stream = pa.Table.from_pandas(rows, preserve_index=False), io.BytesIO()
-    with pq.ParquetWriter(stream, table.schema, write_page_checksum=True) as writer:
+    table, sink = pa.Table.from_pandas(rows, preserve_index=False), pa.BufferOutputStream()
+    with pq.ParquetWriter(sink, table.schema, write_page_checksum=True) as writer:
+        place = {_PER_EXAMPLE_AT: json.dumps([sink.tell(), len(inner)])} if inner else {}
+        sink.write(inner)
         writer.write_table(table)
-        writer.add_key_value_metadata(dict(metadata))
-    return stream.getvalue()
+        writer.add_key_value_metadata({**metadata, **place})
+    return bytes(sink.getvalue().to_pybytes())
 
 
 def _to_csv(stored: dict[str, Any]) -> bytes:
     rows, kinds = stored.pop("rows"), stored["columns"]["rows"]
-    record = json.dumps({**stored, "n_rows": len(rows)})
-    size = max(_CELL, -(-len(record) // len(rows)))
+    header = [_to_cell(column, "text") for column in kinds]
+    table = [[_to_cell(row[column], kind) for column, kind in kinds.items()] for row in rows]
+    stored["n_rows"] = len(rows)
+    for number, cells in enumerate(table):
+        for index, (column, cell) in enumerate(zip(kinds, cells, strict=True)):
+            if isinstance(cell, str) and len(cell.encode("utf-16-le")) > 2 * _CELL:
+                stored.setdefault("long_cells", []).append([number, column, cell])
+                cells[index] = cell[:100] + "…"
+    if (
+        header != list(kinds)
+        or "long_cells" in stored
+        or len(json.dumps(stored)) > _CELL * len(rows)
+    ):
+        stored = _as_roomy(stored)
+    record = json.dumps(stored)
+    pieces = [record[start : start + _CELL] for start in range(0, len(record), _CELL)]
+    width = math.ceil(len(pieces) / len(rows))
+    pieces += [""] * (width * len(rows) - len(pieces))
     stream = io.StringIO()
     writer = csv.writer(stream)
-    writer.writerow([*kinds, _KEY])
-    for index, row in enumerate(rows):
-        cells = [_to_cell(row[column], kind) for column, kind in kinds.items()]
-        writer.writerow([*cells, _to_cell(record[index * size : (index + 1) * size], "text")])
+    writer.writerow([*header, _KEY, *(f"{_KEY}.{number}" for number in range(2, width + 1))])
+    for number, cells in enumerate(table):
+        writer.writerow(
+            [*cells, *(_to_cell(piece, "text") for piece in pieces[number :: len(rows)])]
+        )
     return stream.getvalue().encode("utf-8-sig")  # without the mark, Excel guesses a code page
 
 
@@ -120,10 +154,16 @@ def _from_cell(cell: str, kind: str) -> Any:
 
 def _from_csv(path: Path) -> dict[str, Any]:
     table = pd.read_csv(path, dtype=str, keep_default_na=False, encoding="utf-8-sig")
-    stored: dict[str, Any] = json.loads("".join(_from_cell(cell, "text") for cell in table[_KEY]))
+    further = takewhile(table.columns.__contains__, (f"{_KEY}.{number}" for number in count(2)))
+    pieces = (_from_cell(cell, "text") for name in (_KEY, *further) for cell in table[name])
+    stored: dict[str, Any] = json.loads("".join(pieces))
     _check_version(stored, path)
     if len(table) != stored.pop("n_rows"):
         raise ValueError("rows were added or lost")
+    if stored["run"]["format_version"] >= _ROOMY_VERSION:
+        table = table.rename(columns=lambda name: _from_cell(name, "text"))
+    for number, column, cell in stored.pop("long_cells", ()):
+        table.loc[number, column] = cell
     kinds = stored["columns"]["rows"]
     stored["rows"] = [
         {column: _from_cell(row[column], kind) for column, kind in kinds.items()}
@@ -132,15 +172,20 @@ def _from_csv(path: Path) -> dict[str, Any]:
     return stored
 
 
-def _from_parquet(source: Path | io.BytesIO) -> dict[str, Any]:
+def _from_parquet(content: bytes) -> dict[str, Any]:
+    import pyarrow as pa
     import pyarrow.parquet as pq
 
     checks = {"thrift_string_size_limit": 2**31 - 1, "page_checksum_verification": True}
-    with pq.ParquetFile(source, **checks) as file:
-        table, metadata = file.read(), file.metadata.metadata
-    stored = {**json.loads(metadata[_KEY.encode()]), "rows": table.to_pylist()}
-    if inner := metadata.get(_PER_EXAMPLE.encode()):
-        rows = pq.ParquetFile(io.BytesIO(base64.b64decode(inner)), **checks).read().to_pandas()
+    file = pq.ParquetFile(pa.BufferReader(content), **checks)
+    metadata = file.metadata.metadata
+    stored = {**json.loads(metadata[_KEY.encode()]), "rows": file.read().to_pylist()}
+    inner = base64.b64decode(metadata.get(_PER_EXAMPLE.encode(), b""))
+    if place := metadata.get(_PER_EXAMPLE_AT.encode()):
+        start, length = json.loads(place)
+        inner = content[start : start + length]
+    if inner:
+        rows = pq.ParquetFile(pa.BufferReader(inner), **checks).read().to_pandas()
         if "heads" in rows:
             rows["heads"] = rows["heads"].map(list)
         stored["per_example"] = rows
@@ -148,10 +193,11 @@ def _from_parquet(source: Path | io.BytesIO) -> dict[str, Any]:
 
 
 def _check_version(stored: Mapping[str, Any], path: Path) -> None:
-    if (version := stored["run"]["format_version"]) > FORMAT_VERSION:
+    latest = FORMAT_VERSION if path.suffix.lower() == ".json" else _ROOMY_VERSION
+    if (version := stored["run"]["format_version"]) > latest:
         raise HeadscopeError(
-            f"{path} has format version {version}, and this headscope reads up to "
-            f"{FORMAT_VERSION}; upgrade headscope"
+            f"{path} has format version {version}, and this headscope reads up to {latest}; "
+            "upgrade headscope"
         )
 
 
@@ -185,8 +231,9 @@ def decode(path: Path, parquet: bytes | None = None) -> Contents:
         elif suffix == ".csv":
             stored = _from_csv(path)
         else:
-            stored = _from_parquet(path if parquet is None else io.BytesIO(parquet))
+            stored = _from_parquet(path.read_bytes() if parquet is None else parquet)
         _check_version(stored, path)
+        stored["run"]["format_version"] = FORMAT_VERSION  # the room was the file's, not the run's
         run, baseline, kinds = stored.pop("run"), stored.pop("baseline"), stored.pop("columns", {})
         tables = {name: _frame(rows, kinds.get(name)) for name, rows in stored.items()}
         if any(
