@@ -3,19 +3,24 @@
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
+from filelock import FileLock
+
 from headscope.errors import HeadscopeError
 
 PathLike: TypeAlias = str | os.PathLike[str]
+_SCRATCH, _LOCK = ".headscope-*.part", "lock"
+_LONGEST_WRITE = 3600  # seconds for which a file that is being written may go untouched
 
 
 def _scratch_beside(path: Path) -> Path:
-    return path.with_name(f".headscope-{secrets.token_hex(6)}.part")
+    return path.with_name(_SCRATCH.replace("*", secrets.token_hex(6)))
 
 
 def _unwritable(path: PathLike, error: OSError) -> HeadscopeError:
@@ -39,6 +44,7 @@ def check_writable(path: PathLike, suffixes: Collection[str]) -> Path:
         if target.exists() and not os.access(target, os.W_OK):
             raise HeadscopeError(f"cannot write {path}: it is read-only; choose another path")
         probe = _scratch_beside(target.resolve())
+        _remove_abandoned(probe.parent)
         probe.touch()
         probe.unlink()
     except OSError as error:
@@ -65,7 +71,27 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
         scratch.unlink(missing_ok=True)
 
 
-def check_folder(path: PathLike, force: bool) -> Path:
+def _remove_abandoned(parent: Path) -> None:
+    """What killed saves left in `parent`. A folder's save holds a lock for as long as it lives."""
+    for scratch in parent.glob(_SCRATCH):
+        with suppress(OSError, NotImplementedError):  # it is in use, or it is someone else's
+            if not scratch.is_dir():
+                if time.time() - scratch.stat().st_mtime > _LONGEST_WRITE:
+                    scratch.unlink()
+            elif any(child.name != _LOCK for child in scratch.iterdir()):
+                with FileLock(scratch / _LOCK, timeout=0):
+                    _put_back(scratch)
+                shutil.rmtree(scratch)
+
+
+def _put_back(scratch: Path) -> None:
+    """A folder that was moved aside, and that nothing has replaced."""
+    for old in scratch.glob("old/*"):
+        if not (scratch.parent / old.name).exists():
+            old.rename(scratch.parent / old.name)
+
+
+def check_folder(path: PathLike) -> Path:
     """Like `check_writable`, for a folder that is to be written whole."""
     target = Path(path).expanduser().resolve()
     try:
@@ -73,9 +99,8 @@ def check_folder(path: PathLike, force: bool) -> Path:
             raise HeadscopeError(f"cannot write {path}: it is a file; name a folder")
         if Path.cwd().is_relative_to(target):
             raise HeadscopeError(f"cannot replace {path}: you are working in it; name a new folder")
-        if target.is_dir() and any(target.iterdir()) and not force:
-            raise HeadscopeError(f"{path} already exists; name a new folder, or pass --force")
         target.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(target.parent)
         probe = _scratch_beside(target)
         probe.mkdir()
         probe.rmdir()
@@ -90,28 +115,30 @@ def whole_folder(target: Path, replacing: Collection[str]) -> Iterator[Path]:
 
     Files already in `target` are carried over, unless their names match a pattern of `replacing`.
     """
-    scratch, old = _scratch_beside(target), _scratch_beside(target)
+    scratch = _scratch_beside(target)
+    new, old = scratch / "new", scratch / "old" / target.name
 
     def stale(folder: str, names: list[str]) -> list[str]:
         at_top = names if Path(folder) == target else []
-        return [
-            n for n in at_top if (scratch / n).exists() or any(fnmatch(n, p) for p in replacing)
-        ]
+        return [n for n in at_top if (new / n).exists() or any(fnmatch(n, p) for p in replacing)]
 
     try:
         scratch.mkdir()
-        yield scratch
-        for file in filter(Path.is_file, scratch.iterdir()):
-            with file.open("rb+") as stream:
-                os.fsync(stream.fileno())
-        if target.exists():
-            shutil.copytree(target, scratch, symlinks=True, ignore=stale, dirs_exist_ok=True)
-            target.rename(old)
-        scratch.rename(target)
+        with ExitStack() as held:
+            with suppress(NotImplementedError):  # then no other save can lock it either
+                held.enter_context(FileLock(scratch / _LOCK))
+            new.mkdir()
+            yield new
+            for file in filter(Path.is_file, new.iterdir()):
+                with file.open("rb+") as stream:
+                    os.fsync(stream.fileno())
+            if target.exists():
+                shutil.copytree(target, new, symlinks=True, ignore=stale, dirs_exist_ok=True)
+                old.parent.mkdir()
+                target.rename(old)
+            new.rename(target)
     except OSError as error:
         raise _unwritable(target, error) from error
     finally:
-        if old.exists() and not target.exists():
-            old.rename(target)
-        for leftover in (scratch, old):
-            shutil.rmtree(leftover, ignore_errors=True)
+        _put_back(scratch)
+        shutil.rmtree(scratch, ignore_errors=True)

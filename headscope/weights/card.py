@@ -1,6 +1,8 @@
 """The model card of a pruned model."""
 
+import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from headscope.data.tokenizer import printable
@@ -10,10 +12,23 @@ REPAIRS = {
     "mean": "their means were added to the output biases",
     "refit": "the output weights of heads and MLPs were refitted, which changes OV circuits",
 }
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FOLDERS = re.compile(r"\A.*[/\\]", re.DOTALL)
 
 
 def _as_code(text: object) -> str:
     return "`` " + printable(str(text)).replace("`", "'") + " ``"
+
+
+def without_folders(step: Mapping[str, Any]) -> dict[str, Any]:
+    """A step of pruning for others to read: files by their names, and not by the user's paths."""
+    model, data = str(step["model"]), str(step["data"])
+    name = model.partition(" (")[0]
+    if not _HUB_NAME.fullmatch(name) or Path(name).exists():
+        model = _FOLDERS.sub("", re.sub(r"[/\\]+(?= \(|$)", "", model))
+    if not data.startswith(("'", '"')):  # a quoted prompt
+        data = _FOLDERS.sub("", data)
+    return {**step, "model": model, "data": data}
 
 
 def model_card(record: Mapping[str, Any]) -> str:

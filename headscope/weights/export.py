@@ -17,7 +17,7 @@ from headscope.model.devices import dtype_name, in_units
 from headscope.model.layers import Linear
 from headscope.model.network import Network
 from headscope.weights import hub
-from headscope.weights.card import model_card
+from headscope.weights.card import model_card, without_folders
 from headscope.weights.checkpoint import WEIGHT_FILES
 from headscope.weights.families import FAMILIES, PRUNED_CODE
 from headscope.weights.families.parts import PRUNED_FORMAT_VERSION, pruning_record, shape_of
@@ -80,9 +80,24 @@ def narrowest_dtype(network: Network, config: Any) -> torch.dtype:
     return network.embedding.dtype
 
 
+def check_replaceable(path: PathLike, force: bool) -> Path:
+    """The folder must be new or empty, or with `force` hold a model."""
+    folder = check_folder(path)
+    if not any(folder.glob("*")):
+        return folder
+    if not any((folder / name).is_file() for name in WEIGHT_FILES):
+        raise HeadscopeError(
+            f"{path} already exists and holds no model, which is all that --force replaces; name a "
+            "new or empty folder"
+        )
+    if not force:
+        raise HeadscopeError(f"{path} already exists; name a new folder, or pass --force")
+    return folder
+
+
 def check_destination(path: PathLike, force: bool, network: Network, config: Any) -> Path:
     """Fail now, rather than after the long work, if the model could not be saved there."""
-    folder = check_folder(path, force)
+    folder = check_replaceable(path, force)
     needed = sum(x.numel() for x in stored_tensors(network, config).values()) * 2
     if (free := shutil.disk_usage(folder.parent).free) < needed:
         raise HeadscopeError(
@@ -144,6 +159,7 @@ def export(
     dtype = narrowest_dtype(network, config)
     heads = [list(block.attention.head_numbers) for block in network.blocks]
     record = {**pruning_record(config), "dense": bool(dense), "heads": heads}
+    record["history"] = [without_folders(step) for step in record["history"]]
     config = stock_config(config)
     config.headscope, config.dtype = record, dtype_name(network.embedding.dtype)
     config.tie_word_embeddings = network.unembedding is network.embedding
