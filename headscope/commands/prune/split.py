@@ -2,15 +2,17 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from headscope.data.examples import Example, Examples, counted
+from headscope.data.examples import Example, Examples, Tokens, counted
 from headscope.errors import HeadscopeError, warn
 
 CALIBRATION_TOKENS, HELD_OUT_TOKENS = 16384, 4096
 _TOKENS_PER_DIMENSION, _FEWEST_EXAMPLES, _FEWEST_HELD_OUT = 10, 16, 100
+_PASSAGE = 16  # tokens in a row that two texts do not share by chance
 
 
 class Split(NamedTuple):
@@ -50,29 +52,78 @@ def divided(examples: Examples, wanted: int | None = None, to_hold: int | None =
     if examples.details["kind"] == "text" and held == 1 and len(items) > 2:
         held += len(items[-1].tokens) < len(items[0].tokens)  # a last window may be a stub
     parts = items[:-held], items[-held:]
-    return apart(*(_part(examples, part, name) for part, name in zip(parts, names, strict=True)))
+    calibration, held_out = (_part(examples, *each) for each in zip(parts, names, strict=True))
+    calibration = _without(calibration, _repeated(calibration, held_out))
+    if examples.details["kind"] == "text":
+        copied = _overlapping(held_out, calibration, share=0.5)
+        if 10 * len(copied) > len(held_out):
+            warn(
+                f"{len(copied)} of the {len(held_out)} held-out windows repeat text from the "
+                "calibration ones, so the measured damage is too low; give other --eval-text"
+            )
+    return Split(calibration, held_out)
 
 
 def same_file(first: Examples, second: Examples) -> bool:
     paths = [Path(examples.details.get("source", "")).expanduser() for examples in (first, second)]
-    return all(map(Path.is_file, paths)) and paths[0].samefile(paths[1])
+    return (
+        all("source" in e.details for e in (first, second))
+        and all(map(Path.exists, paths))
+        and paths[0].samefile(paths[1])
+    )
 
 
-def apart(calibration: Examples, held_out: Examples) -> Split:
-    """Without the calibration examples that are held out too."""
+def _passages(tokens: Tokens, length: int) -> Iterator[int]:
+    runs = (tokens[start : start + length] for start in range(len(tokens) - length + 1))
+    return (hash(run) for run in runs if 2 * len(set(run)) > length)  # not rules or indentation
+
+
+def _overlapping(examples: Examples, others: Examples, share: float = 0) -> set[int]:
+    """Those with more than `share` of their passages in `others`, wherever windows were cut."""
+    longest = min(max(map(len, each.prompts)) for each in (examples, others))
+    length = max(min(_PASSAGE, longest // 2), _PASSAGE // 2)
+    known = {passage for tokens in others.prompts for passage in _passages(tokens, length)}
+    return {
+        index
+        for index, tokens in enumerate(examples.prompts)
+        if sum(passage in known for passage in _passages(tokens, length))
+        > share * max(len(tokens) - length, 0)
+    }
+
+
+def _repeated(calibration: Examples, held_out: Examples) -> set[int]:
     reserved = set(held_out.prompts)
-    items = [example for example in calibration if example.tokens not in reserved]
-    if not items:
+    return {index for index, tokens in enumerate(calibration.prompts) if tokens in reserved}
+
+
+def _without(calibration: Examples, shared: set[int]) -> Examples:
+    if len(shared) == len(calibration):
         raise HeadscopeError(
             "every calibration example is among the held-out ones, so the measured damage would be "
             "too low; give different data for the two"
         )
-    if len(items) < len(calibration):
-        note = f"{len(calibration) - len(items)} of them are held out too, and were left out here"
-        calibration = Examples(
-            items, calibration.summary, calibration.details, [*calibration.notes, note]
+    if not shared:
+        return calibration
+    items = [example for index, example in enumerate(calibration) if index not in shared]
+    note = f"{len(shared)} of them are held out too, and were left out here"
+    return replace(calibration, items=items, notes=[*calibration.notes, note])
+
+
+def apart(calibration: Examples, held_out: Examples) -> Split:
+    """Without the calibration examples that are held out too, or that share text with those."""
+    shared, kinds = (
+        _repeated(calibration, held_out),
+        {e.details["kind"] for e in (calibration, held_out)},
+    )
+    if "text" in kinds:  # prompts share their templates on purpose
+        shared |= _overlapping(calibration, held_out)
+    remaining = _without(calibration, shared)
+    if shared and kinds != {"task"}:
+        warn(
+            f"{len(shared)} of the {len(calibration)} calibration examples overlap --eval-text, "
+            "which would make the damage look smaller; they were left out"
         )
-    return Split(calibration, held_out)
+    return Split(remaining, held_out)
 
 
 def check_sizes(parts: Split, asked: int, is_task: bool, refits: bool, width: int) -> None:
