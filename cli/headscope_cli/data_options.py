@@ -8,7 +8,14 @@ from headscope_cli.options import optional
 
 
 def data(
-    text: Annotated[str | None, optional("FILE", "Running text, cut into windows.")] = None,
+    text: Annotated[
+        str | None,
+        optional(
+            "FILE",
+            "Running text, cut into windows: plain text, or the text field of JSON Lines, JSON, "
+            "CSV or Parquet. It may be compressed, a folder, or - for standard input.",
+        ),
+    ] = None,
     tokens: Annotated[
         str | None,
         optional(
@@ -21,10 +28,29 @@ def data(
         str | None,
         optional(
             "FILE",
-            "Examples as CSV, TSV, JSON or JSON Lines, with the column prompt and optionally "
-            "corrupt, answer and wrong; or a .txt with one prompt a line.",
+            "Examples as CSV, TSV, JSON, JSON Lines, Parquet or Excel, with the column prompt and "
+            "optionally corrupt, answer and wrong; or a .txt with one prompt a line.",
         ),
     ] = None,
+    columns: Annotated[
+        list[str] | None,
+        optional(
+            "FIELD=NAME",
+            "Which column is which, as in prompt=question,answer=target.text, or text=body for a "
+            "corpus. A dot goes into a nested object.",
+        ),
+    ] = None,
+    answers: Annotated[
+        str | None,
+        optional(
+            "HOW",
+            "How answers join their prompt: auto (default), exact (as typed), spaced (as a new "
+            "word) or ids (as token ids).",
+        ),
+    ] = None,
+    chat: Annotated[
+        bool, Option("--chat", help="Make each prompt a user's turn in the chat template.")
+    ] = False,
     task: Annotated[
         str | None, optional("NAME", "Generated examples: induction, ioi or greater-than.")
     ] = None,

@@ -4,18 +4,22 @@ import difflib
 import os
 import platform
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeAlias, TypedDict, TypeVar
 
-import pandas as pd
 import torch
 
 from headscope import __version__, tasks
+from headscope.data.answers import ANSWER_MODES
+from headscope.data.columns import Columns, ColumnsLike
+from headscope.data.decoding import file_name, suffix_of
 from headscope.data.examples import Examples
-from headscope.data.sources import Data, PromptFile, TextFile, by_suffix, to_examples
+from headscope.data.records import BY_SUFFIX
+from headscope.data.sources import AsPrompts, AsText, Data, to_examples
 from headscope.data.task import Task
 from headscope.data.text import DEFAULT_TOKENS, window_length
 from headscope.data.writing import PathLike, check_writable
@@ -31,7 +35,14 @@ from headscope.results.rows import add_groups
 
 ModelLike: TypeAlias = Model | ModelSource
 R = TypeVar("R", bound=Result)
-_NEEDS = {"context": "--text", "tokens": "--text", "n": "--task", "corrupt": "--task ioi"}
+_NEEDS = {
+    "context": "--text",
+    "tokens": "--text",
+    "n": "--task",
+    "corrupt": "--task ioi",
+    "answers": "--prompts that have answers",
+    "chat": "--prompt or --prompts",
+}
 _LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "pandas")
 
 
@@ -47,9 +58,12 @@ class ModelOptions(TypedDict, total=False):
 
 
 class Options(ModelOptions, total=False):
-    text: PathLike | None
+    text: Data | None
     prompt: Data | None
-    prompts: PathLike | pd.DataFrame | None
+    prompts: Data | None
+    columns: ColumnsLike | None
+    answers: str | None
+    chat: bool
     task: str | Task | None
     corrupt: str | None
     tokens: int | str | None
@@ -82,12 +96,15 @@ class Request:
         self.progress: bool | None = self.options.get("progress")
         self.seed = require_count("--seed", self.options.get("seed", 0), least=0)
         self._data = self._chosen_data(data)
+        self._columns = Columns.parse(self.options.get("columns"))
+        require_choice("--answers", self.options.get("answers", "auto"), ANSWER_MODES)
         self.outputs = [
             check_writable(self.options[name], suffixes)
             for name, suffixes in (("out", out_suffixes), ("plot", FIGURE_SUFFIXES))
             if name in self.options
         ]
         self._used: set[str] = set()
+        self._columns_used: set[str] = set()
         self.task = self._data if isinstance(self._data, Task) else None
         self.tokens: int | str = self.options.get("tokens", DEFAULT_TOKENS)
 
@@ -99,9 +116,9 @@ class Request:
         if len(given) > 1:
             raise HeadscopeError(f"{' and '.join(given)} were both given; choose one kind of data")
         if "text" in given:
-            return TextFile(Path(self.options["text"]))
-        if isinstance(prompts := given.get("prompts"), str | os.PathLike):
-            return PromptFile(Path(prompts))
+            return AsText(given["text"])
+        if "prompts" in given and not isinstance(given["prompts"], Task):
+            return AsPrompts(given["prompts"])
         if "task" in given and not isinstance(given["task"], Task):
             require_choice("task", given["task"], tasks.BY_NAME)
             return None  # made in `examples`, with --n and --seed
@@ -154,31 +171,61 @@ class Request:
         return self.read(self.task)
 
     def reference(self, data: Data, tokens: int | str | None = None) -> Examples:
-        """A second data set. A .txt is read as the examples' own .txt was."""
+        """A second data set. Where its file could be either kind, it is read as the first was."""
+        like_first = None
         if isinstance(data, str | os.PathLike):
-            path, own = Path(data), self._data
-            like_own = isinstance(own, PromptFile) and own.path.suffix == path.suffix
-            data = PromptFile(path) if like_own else path
-        return self.read(data, tokens)
+            data, first = Path(file_name(data)), self._data
+            if isinstance(first, AsPrompts | AsText) and isinstance(
+                first.source, str | os.PathLike
+            ):
+                is_alike = suffix_of(os.fspath(first.source)) == suffix_of(data.name)
+                like_first = type(first) if is_alike else None
+            if (
+                like_first is AsPrompts
+                and suffix_of(data.name) not in BY_SUFFIX
+                and not data.is_dir()
+            ):
+                data = AsPrompts(data)
+        columns = replace(self._columns, required=False)
+        return self.read(data, tokens, columns=columns, strings_are_text=like_first is AsText)
 
-    def read(self, data: Data, tokens: int | str | None = None) -> Examples:
-        data = by_suffix(data) if isinstance(data, os.PathLike) else data
-        for output in self.outputs:
-            if isinstance(data, PromptFile | TextFile) and output.resolve() == data.path.resolve():
-                raise HeadscopeError(f"{output} is also the input; write to another file")
-        context, tokens = self.options.get("context"), self.tokens if tokens is None else tokens
+    def read(self, data: Data, tokens: int | str | None = None, **how: Any) -> Examples:
+        """`how` overrides the options of `Reading`."""
+        context = self.options.get("context")
         window_length(context, self.model.tokenizer)
-        bos = not self.options.get("no_bos")
-        examples = to_examples(data, self.model.tokenizer, bos=bos, context=context, tokens=tokens)
-        if examples.details["kind"] == "text":
+        options = {
+            "bos": not self.options.get("no_bos"),
+            "context": context,
+            "tokens": self.tokens if tokens is None else tokens,
+            "columns": self._columns,
+            "answers": self.options.get("answers", "auto"),
+            "chat": bool(self.options.get("chat")),
+        }
+        examples = to_examples(data, self.model.tokenizer, **options | how)
+        details = examples.details
+        source = os.path.realpath(os.path.expanduser(details.get("source", "")))  # noqa: PTH111
+        for output in self.outputs:
+            if str(output.resolve()) == source:
+                raise HeadscopeError(f"{output} is also the input; write to another file")
+        if details["kind"] == "text":
             self._used |= {"context", "tokens"}
+        if details["kind"] == "prompts":
+            self._used |= {"chat"} & details.keys()
+            self._used |= {"answers"} if examples.items[0].answers else set()
+        self._columns_used |= details.get("columns", {}).keys()
         return examples
+
+    def _is_set(self, name: str) -> bool:
+        return self.options.get(name) not in (None, False, "auto")
 
     def record(self, examples: Examples | None, **own: Any) -> dict[str, Any]:
         """The `run` of a result. `own` holds the command's own options, as resolved."""
         for name, needs in _NEEDS.items():
-            if name in self.options and name not in self._used:
+            if self._is_set(name) and name not in self._used:
                 warn(f"--{name} has no effect here; it goes with {needs}")
+        for name, column in self._columns.named.items():
+            if column and name not in self._columns_used:
+                warn(f"--columns {name}={column} has no effect here; this data has no {name} field")
         windows = "tokens" in self._used
         tokens = self.tokens
         context = window_length(self.options.get("context"), self.model.tokenizer)
@@ -191,6 +238,9 @@ class Request:
             "n": examples.details.get("n") if examples else None,
             "no_bos": bool(self.options.get("no_bos")),
             "batch_size": self.budget.sequences,
+            # Only if given: a resume folder compares every option with those it was started with.
+            **({"columns": dict(self._columns.named)} if self._columns.named else {}),
+            **{name: self.options[name] for name in ("answers", "chat") if self._is_set(name)},
             **own,
         }
         return {

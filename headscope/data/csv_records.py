@@ -1,82 +1,101 @@
 """Records from delimited text, as spreadsheets and people write it."""
 
 import csv
-import io
 import re
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any
 
-from headscope.data.fields import Record, field_of, no_prompt_column
+from headscope.data.columns import Columns, Record, is_blank
+from headscope.data.decoding import RECORD_LIMIT, InputFile
 from headscope.errors import HeadscopeError
 
-_DELIMITERS = ",;\t|"
-_TITLE_ROWS = 50
+DELIMITERS = ",;\t|"
+TITLE_ROWS = 50
+_TRIED_ROWS = 100_000
 
 
-def _find_header(lines: Sequence[str], path: Path) -> tuple[int, str]:
-    """The line that names the most known columns, below any title rows, and its delimiter."""
-    delimiters = "\t" + _DELIMITERS if path.suffix.lower() != ".csv" else _DELIMITERS
+def cells_in(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def find_header(
+    rows: Sequence[Sequence[Sequence[Any]]], columns: Columns
+) -> tuple[int, int] | None:
+    """The row that names the most known columns, below any titles, and which way of cutting it."""
     best, most = None, (0, 0)
-    for number, line in enumerate(lines[:_TITLE_ROWS]):
-        for delimiter in delimiters:
-            cells = next(
-                csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), []
-            )
-            fields = [field for field in map(field_of, cells) if field]
-            # Between equals the singular wins, since a title may well read "Prompts".
-            rank = len(fields), sum(cell.strip().lower() == "prompt" for cell in cells)
-            later_rival = best is not None and number > best[0] + 3
-            if "prompt" in fields and rank > most and not (later_rival and rank[0] == most[0]):
-                best, most = (number, delimiter), rank
-    if best is None:
-        first = next(line for line in lines if line.strip())
-        raise no_prompt_column(str(path), re.split(f"[{_DELIMITERS}]", first))
+    for number, ways in enumerate(rows):
+        for way, cells in enumerate(ways):
+            rank = columns.rank(cells)
+            is_late_rival = best is not None and number > best[0] + 3 and rank[0] == most[0]
+            if rank > most and not is_late_rival:
+                best, most = (number, way), rank
     return best
 
 
-def _split(lines: Sequence[str], start: int, delimiter: str, path: Path) -> list[list[str]]:
-    """The header and the rows below it, as cells."""
-    header, body = lines[start], "\n".join(lines[start:])
-    # Spaces around cells are layout only if the header has them too.
-    padded = f"{delimiter} " in header.strip() or f" {delimiter}" in header.strip()
-    if padded:
-        body = re.sub(f'" +(?={re.escape(delimiter)}|$)', '"', body, flags=re.MULTILINE)
-    rows: list[list[str]] = []
-    try:
-        for cells in csv.reader(
-            io.StringIO(body), delimiter=delimiter, skipinitialspace=padded, strict=True
-        ):
-            rows.append([cell.strip(" ") for cell in cells] if padded else cells)
-    except csv.Error as error:
-        if "field limit" in str(error):
-            raise HeadscopeError(
-                f"row {start + len(rows) + 1} of {path} has a cell of over "
-                f"{csv.field_size_limit():,} characters; shorten it, or close its double quote"
-            ) from error
-        # With tabs or a lone column, quotes are often just part of the text.
-        if "expected after" in str(error) and (delimiter == "\t" or delimiter not in header):
-            return [line.split(delimiter) for line in lines[start:]]
-        raise HeadscopeError(
-            f"cannot read row {start + len(rows) + 1} of {path}: a cell that starts with a "
-            "double quote must end with one, with any inside it doubled"
-        ) from error
-    return rows
-
-
-def csv_records(text: str, path: Path) -> Iterator[Record]:
-    lines = text.split("\n")
-    start, delimiter = _find_header(lines, path)
-    header, *rows = _split(lines, start, delimiter, path)
+def under_header(
+    header: Sequence[Any], rows: Iterable[Sequence[Any]], start: int, file: InputFile, fix: str
+) -> Iterator[Record]:
+    """`start` is the header's index in the file."""
     # An unnamed last column would swallow the overflow of a row with an unquoted comma.
-    width = max(index for index, name in enumerate(header, 1) if name.strip())
+    width = max(index for index, name in enumerate(header, 1) if not is_blank(name))
+    names = tuple("" if name is None else name for name in header[:width])
     for number, cells in enumerate(rows, start + 2):
-        if len(header) == 1:
-            cells = [delimiter.join(cells)]  # in a lone column, a comma is only a comma
-        if any(cell.strip() for cell in cells[width:]):
+        if not all(map(is_blank, cells[width:])):
             raise HeadscopeError(
-                f"row {number} of {path} has {len(cells)} cells and the header names {width}; "
-                f"put text that holds {delimiter!r} in double quotes, or name the column"
+                f"row {number} of {file} has {len(cells)} cells and the header names {width}; {fix}"
             )
         if cells != header:  # as where two files were joined
-            padding = [""] * (width - len(cells))
-            yield f"row {number}", list(zip(header[:width], cells + padding, strict=False))
+            yield Record(f"row {number}", names, [*cells[:width], *[""] * (width - len(cells))])
+
+
+def csv_records(file: InputFile, columns: Columns) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), RECORD_LIMIT))
+    top = file.opening.split("\n")[:TITLE_ROWS]
+    delimiters = DELIMITERS if file.suffix == ".csv" else "\t" + DELIMITERS
+    first = next((number for number, line in enumerate(top) if line.strip(f" {DELIMITERS}")), None)
+    if first is None:
+        return
+    start, way = find_header([[cells_in(t, d) for d in delimiters] for t in top], columns) or (
+        first,
+        max(range(len(delimiters)), key=lambda way: top[first].count(delimiters[way])),
+    )
+    delimiter = delimiters[way]
+    rows = _rows(file, start, top[start], delimiter)
+    header = next(rows)
+    if len(header) == 1:  # in a lone column, a comma is only a comma
+        rows = ([delimiter.join(cells)] for cells in rows)
+    fix = f"put text that holds {delimiter!r} in double quotes, or name the column"
+    yield from under_header(header, rows, start, file, fix)
+
+
+def _rows(file: InputFile, start: int, header: str, delimiter: str) -> Iterator[list[str]]:
+    # Spaces around cells are layout only if the header has them too.
+    padded = f"{delimiter} " in header.strip() or f" {delimiter}" in header.strip()
+    after_quote = re.compile(f'" +(?={re.escape(delimiter)}|$)')
+
+    def reader(**dialect: Any) -> Iterator[list[str]]:
+        lines: Iterator[str] = islice(file.lines(), start, None)
+        if padded:
+            lines = (after_quote.sub('"', line) for line in lines)
+        return csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, **dialect)
+
+    rows, number = reader(strict=True), start
+    if delimiter == "\t" or delimiter not in header:  # there, quotes are often just text
+        try:
+            deque(islice(reader(strict=True), _TRIED_ROWS), maxlen=0)
+        except csv.Error as error:
+            if "expected after" in str(error):
+                rows = reader(quoting=csv.QUOTE_NONE)
+    try:
+        for cells in rows:
+            number += 1
+            yield [cell.strip(" ") for cell in cells] if padded else cells
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise file.too_long(f"a cell, or an unclosed quote, in row {number + 1}") from error
+        raise HeadscopeError(
+            f"cannot read row {number + 1} of {file}: a cell that starts with a double quote must "
+            "end with one, with any inside it doubled"
+        ) from error

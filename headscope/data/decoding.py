@@ -1,105 +1,254 @@
-"""Bytes to text, for files as editors and spreadsheets really save them."""
+"""A user's file, pipe or open file as bytes or as text, however it is packed and encoded."""
 
+import bz2
 import codecs
+import gzip
+import io
+import lzma
+import os
 import re
-from collections.abc import Iterator
+import sys
+import tempfile
+import weakref
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
+from typing import IO, Any, Self, TypeAlias, TypeGuard
 
-from headscope.errors import HeadscopeError, warn
+from headscope.errors import HeadscopeError, first_line, warn
 
-_MARKS = {  # UTF-32 first: its little-endian mark begins with that of UTF-16
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
-_CONTROL = re.compile("[\x00-\x08\x0e-\x1f]")
-_UTF8_LETTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
-SNIFF_BYTES = 1 << 16
+FileLike: TypeAlias = str | os.PathLike[str] | IO[Any]
+RECORD_LIMIT = 64 << 20  # characters in one line, cell or JSON document
 _PIECE = 1 << 20
+_OPENING = 1 << 16
+_PIECES_SEARCHED = 64  # for the first byte that is not ASCII
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_LEAST_CONFIDENCE = 0.0025  # other scripts' code pages and damaged UTF-8 score lower as cp1252
+_CONTROL = re.compile("[\x00-\x08\x0e-\x1f]")
+_PACKED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 
 
-def read_bytes(path: Path, count: int, offset: int = 0) -> bytes:
-    try:
-        with path.open("rb") as stream:
-            if offset:
-                stream.seek(offset)
+def _open_zstd(path: Path) -> IO[bytes]:
+    import pyarrow as pa
+
+    return io.BufferedReader(pa.input_stream(str(path), compression="zstd"))
+
+
+_UNPACKERS: dict[bytes, Callable[[Path], Any]] = {  # by a pattern for the first bytes
+    rb"\x1f\x8b": gzip.open,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _open_zstd,
+    rb"BZh\d1AY&SY": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+}
+
+
+def is_file_like(source: object) -> TypeGuard[FileLike]:
+    return isinstance(source, str | os.PathLike) or hasattr(source, "read")
+
+
+def file_name(source: str | os.PathLike[str]) -> str:
+    if source == "":  # as from an unset shell variable; Path would make it the working folder
+        raise HeadscopeError("the file name is empty; give a file, a folder or -")
+    return str(Path(source))
+
+
+def suffix_of(name: str) -> str:
+    """The format's own: `.jsonl` for `a.JSONL.gz`."""
+    path = Path(name.lower())
+    return Path(path.stem).suffix if path.suffix in _PACKED_SUFFIXES else path.suffix
+
+
+class InputFile:
+    """It can be read any number of times: what comes from a stream is copied to disk first."""
+
+    def __init__(self, path: Path, name: str) -> None:
+        self.path, self.name, self.suffix = path, name, suffix_of(name)
+
+    @classmethod
+    def of(cls, source: FileLike) -> Self:
+        if not isinstance(source, str | os.PathLike):
+            name = getattr(source, "name", None)
+            return cls._from_stream(source, name if name and isinstance(name, str) else "the file")
+        if os.fspath(source) == "-":
+            return cls._from_stream(getattr(sys.stdin, "buffer", sys.stdin), "standard input")
+        file = cls(Path(source).expanduser(), file_name(source))
+        with file._explained():
+            if file.path.exists() and not (file.path.is_file() or file.path.is_dir()):
+                with file.path.open("rb") as pipe:
+                    return cls._from_stream(pipe, file.name)
+        return file
+
+    @classmethod
+    def _from_stream(cls, stream: IO[Any], name: str) -> Self:
+        return cls.spooled(iter(lambda: stream.read(_PIECE) or None, None), name)
+
+    @classmethod
+    def spooled(cls, pieces: Iterable[str | bytes], name: str) -> Self:
+        try:
+            with tempfile.NamedTemporaryFile(prefix="headscope-", delete=False) as copy:
+                file = cls(Path(copy.name), name)
+                weakref.finalize(file, file.path.unlink, missing_ok=True)
+                copy.writelines(p.encode() if isinstance(p, str) else p for p in pieces)
+        except HeadscopeError:
+            raise
+        except (OSError, ValueError, EOFError) as error:
+            raise HeadscopeError(
+                f"cannot copy {name} to a temporary file ({first_line(error)}); pass a path, or "
+                "set TMPDIR to a disk with room"
+            ) from error
+        return file
+
+    def __str__(self) -> str:
+        return self.name[:200]
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError as error:
+            raise HeadscopeError(f"there is no file {self}; check the path") from error
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            cause = getattr(error, "strerror", None) or f"it is damaged ({first_line(error)})"
+            raise HeadscopeError(f"cannot read {self}: {cause}") from error
+
+    @property
+    def is_folder(self) -> bool:
+        with self._explained():
+            return self.path.is_dir()
+
+    @cached_property
+    def size(self) -> int:
+        """Bytes on the disk."""
+        with self._explained():
+            return self.path.stat().st_size
+
+    @cached_property
+    def _unpacker(self) -> Callable[[Path], IO[bytes]] | None:
+        with self._explained(), self.path.open("rb") as stream:
+            magic = stream.read(16)
+        return next((how for pattern, how in _UNPACKERS.items() if re.match(pattern, magic)), None)
+
+    @property
+    def is_packed(self) -> bool:
+        return self._unpacker is not None
+
+    @contextmanager
+    def binary(self) -> Iterator[IO[bytes]]:
+        """The bytes, unpacked."""
+        unpack = self._unpacker
+        with self._explained(), unpack(self.path) if unpack else self.path.open("rb") as stream:
+            yield stream
+
+    def unpacked(self) -> "InputFile":
+        """For the formats that are read from their end."""
+        if not self.is_packed:
+            return self
+        with self.binary() as stream:
+            return self._from_stream(stream, self.name)
+
+    def first_bytes(self, count: int) -> bytes:
+        with self.binary() as stream:
             return stream.read(count)
-    except FileNotFoundError as error:
-        raise HeadscopeError(f"there is no file {str(path)[:200]}; check the path") from error
-    except OSError as error:
-        raise HeadscopeError(f"cannot read {str(path)[:200]}: {error.strerror}") from error
 
+    @cached_property
+    def encoding(self) -> str:
+        import chardet
 
-def wide_encoding(opening: bytes) -> str | None:
-    """The encoding that a byte-order mark, or the zero bytes of UTF-16, give away."""
-    for mark, encoding in _MARKS.items():
-        if opening.startswith(mark):
-            return encoding
-    even, odd = opening[0::2].count(0), opening[1::2].count(0)
-    if max(even, odd) > len(opening) / 4 and min(even, odd) <= len(opening) / 100:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
+        with self.binary() as stream:
+            pieces = islice(iter(partial(stream.read, _PIECE), b""), _PIECES_SEARCHED)
+            telling = next((p for p in pieces if not p.isascii() or b"\0" in p), b"")
+        guess = chardet.detect(
+            telling,
+            max_bytes=_PIECE,
+            include_encodings=_ENCODINGS,
+            compat_names=False,
+            no_match_encoding=None,
+        )
+        # Whatever has no good match is held to UTF-8, whose errors say where it fails.
+        if guess["encoding"] in (None, "ascii") or guess["confidence"] < _LEAST_CONFIDENCE:
+            return "utf-8"
+        return str(guess["encoding"])
 
-
-def decode(raw: bytes, path: Path, encoding: str | None, *, excerpt: bool = False) -> str:
-    """Text with Unix line ends. An `excerpt` may be cut mid-character at either end."""
-    try:
-        if excerpt and encoding in (None, "utf-8"):
-            whole = raw.lstrip(bytes(range(0x80, 0xC0)))
-            text = codecs.getincrementaldecoder("utf-8")().decode(whole)
-        else:
-            text = raw.decode(encoding or "utf-8", "ignore" if excerpt else "strict")
-    except UnicodeDecodeError as error:
-        text = _as_windows_1252(raw, path, encoding, error)
-    _refuse_binary(text, path)
-    text = text.removeprefix("\ufeff").removesuffix("\x1a")  # the DOS end-of-file mark
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _refuse_binary(text: str, path: Path) -> None:
-    if "\x00" in text or len(_CONTROL.findall(text)) > max(4, len(text) / 20):
-        raise HeadscopeError(
-            f"{path} holds NUL or control bytes, as a binary file does; save it as plain UTF-8 text"
+    @property
+    def has_byte_lines(self) -> bool:
+        """Whether a line can be found from any offset, by the byte that ends one."""
+        is_narrow = self.encoding.startswith(("utf-8", "cp"))
+        return (
+            is_narrow
+            and not self.is_packed
+            and not re.search(rb"\r[^\n]", self.first_bytes(_PIECE))
         )
 
+    def _not_text(self, at: int | None) -> HeadscopeError:
+        if at is None:
+            return HeadscopeError(
+                f"{self} holds NUL or control bytes, as a binary file does; save it as UTF-8 text"
+            )
+        return HeadscopeError(
+            f"{self} is not valid {self.encoding.upper()} at byte {at:,}; save it as UTF-8"
+        )
 
-def _as_windows_1252(
-    raw: bytes, path: Path, encoding: str | None, error: UnicodeDecodeError
-) -> str:
-    text = raw.decode("cp1252", "replace")
-    if encoding is None:
-        _refuse_binary(text, path)
-    foreign = len(raw) - len(raw.decode("ascii", "ignore"))
-    # Damaged UTF-8, or another script's code page, would turn into plausible nonsense.
-    damaged = 4 * len(_UTF8_LETTER.findall(raw)) > foreign
-    if encoding or damaged or "\ufffd" in text or foreign > max(8, len(raw) / 4):
-        raise HeadscopeError(
-            f"{path} is not valid {(encoding or 'utf-8').upper()} at byte {error.start:,}; "
-            "save it as UTF-8"
-        ) from error
-    warn(f"{path} is not UTF-8, so it was read as Windows-1252")
-    return text
+    @cached_property
+    def opening(self) -> str:
+        """The start of the text, to tell its format by. A binary file is refused here."""
+        text = self.first_bytes(_OPENING).decode(self.encoding, "replace")
+        if "\0" in text or len(_CONTROL.findall(text)) > max(4, len(text) / 20):
+            raise self._not_text(None)
+        if self.encoding == "cp1252":
+            word = re.search(r"[A-Za-z]{0,20}[^\0-\x7f]{1,9}\w{0,20}", text)
+            shown = f", as in {word[0]!r}" if word else ""
+            warn(f"{self} is not UTF-8, so it was read as Windows-1252{shown}")
+        return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
 
+    def _texts(self, read: Callable[[IO[str]], str]) -> Iterator[str]:
+        """With Unix line ends, and without the marks that Windows and DOS put at the two ends."""
+        if not self.opening:
+            return
+        with self.binary() as stream, io.TextIOWrapper(stream, self.encoding) as decoded:
+            try:
+                text = read(decoded).removeprefix("\ufeff")
+                while text:
+                    if "\0" in text:
+                        raise self._not_text(None)
+                    following = read(decoded)
+                    yield text if following else text.removesuffix("\x1a")
+                    text = following
+            except UnicodeDecodeError as error:
+                raise self._not_text(stream.tell() - len(error.object) + error.start) from error
 
-def read_text(path: Path, limit: int, fix: str) -> str:
-    raw = read_bytes(path, limit + 1)
-    if len(raw) > limit:
-        raise HeadscopeError(f"{path} is over the limit of {limit >> 20} MB; {fix}")
-    text = decode(raw, path, wide_encoding(raw[:SNIFF_BYTES]))
-    if not text.strip():
-        raise HeadscopeError(f"{path} is empty; give a file that holds some text")
-    return text
+    def pieces(self) -> Iterator[str]:
+        return self._texts(lambda stream: stream.read(_PIECE))
 
+    def lines(self) -> Iterator[str]:
+        """Each with its line end."""
+        for number, line in enumerate(self._texts(lambda s: s.readline(RECORD_LIMIT + 1)), 1):
+            if len(line) > RECORD_LIMIT:
+                raise self.too_long(f"line {number}")
+            yield line
 
-def text_pieces(path: Path) -> Iterator[str]:
-    """A large Unicode file, as `read_text` would give it. Raises UnicodeError for any other."""
-    encoding = wide_encoding(read_bytes(path, SNIFF_BYTES)) or "utf-8"
-    with path.open(encoding=encoding) as stream:
-        piece = stream.read(_PIECE).removeprefix("\ufeff")
-        while piece:
-            _refuse_binary(piece, path)
-            following = stream.read(_PIECE)
-            yield piece if following else piece.removesuffix("\x1a")
-            piece = following
+    def too_long(self, what: str) -> HeadscopeError:
+        return HeadscopeError(
+            f"{what} of {self} is over the limit of {RECORD_LIMIT >> 20} MB; split it"
+        )
+
+    def excerpt(self, offset: int, count: int) -> str:
+        """The text in some bytes of a file that is not packed. It may be cut in a character."""
+        with self.binary() as stream:
+            mark = stream.read(4)
+            stream.seek(offset)
+            raw = stream.read(count)
+        is_wide = self.encoding.startswith(("utf-16", "utf-32"))
+        decoder = codecs.getincrementaldecoder(self.encoding)("ignore" if is_wide else "strict")
+        if is_wide and offset:
+            decoder.decode(mark)  # it gives the byte order
+        whole = raw.lstrip(bytes(range(0x80, 0xC0))) if self.encoding.startswith("utf-8") else raw
+        try:
+            text = decoder.decode(whole)
+        except UnicodeDecodeError as error:
+            raise self._not_text(offset + len(raw) - len(whole) + error.start) from error
+        if "\0" in text:
+            raise self._not_text(None)
+        return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff").removesuffix("\x1a"))

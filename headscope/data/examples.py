@@ -1,12 +1,14 @@
 """Tokenized examples, and a record of where they came from."""
 
 import hashlib
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar, overload
 
 Tokens: TypeAlias = tuple[int, ...]
 T = TypeVar("T")
+_TRIED = 16
 
 
 class OnDemand(Sequence[T]):
@@ -50,6 +52,8 @@ class Examples:
     summary: str  # for a reader: what the data is and how much of it was used
     details: Mapping[str, Any] = field(default_factory=dict)
     notes: Sequence[str] = ()
+    # The examples at `tried_places`, as each other value of --answers would read them.
+    respelled: Mapping[str, Sequence[Example]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.items)
@@ -86,6 +90,12 @@ def spread_over(examples: Sequence[Example], tokens: int, offset: int = 0) -> Se
     return [examples[place] for place in sorted(places)]
 
 
+def tried_places(total: int) -> list[int]:
+    """The few examples on which the unedited model is tried before a run."""
+    # Not at even steps, which would meet the same template or label every time.
+    return sorted(random.Random(0).sample(range(total), min(total, _TRIED)))
+
+
 def digest_of(seed: int, tokens: Tokens) -> bytes:
     """Random bytes for an example, which its place among the others cannot change."""
     return hashlib.sha256(repr((seed, tokens)).encode()).digest()
@@ -93,3 +103,7 @@ def digest_of(seed: int, tokens: Tokens) -> bytes:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def quoted(text: str) -> str:
+    return repr(text if len(text) <= 50 else text[:49] + "…")

@@ -49,10 +49,15 @@ class GreaterThan(Task):
             century, year = rng.choice(starts)
             words = {"event": rng.choice(_EVENTS), "century": century}
             # From 01 almost any end year is right, which takes the comparison out of the task.
-            texts = (template.format(start=century + _YEARS[y], **words) for y in (year, 1))
-            later, earlier = _YEARS[year + 1 :], _YEARS[: year + 1]
+            clean, corrupt = (
+                template.format(start=century + _YEARS[y], **words) for y in (year, 1)
+            )
+            later, earlier = (
+                encode_answers(clean, years, tokenizer, "exact")
+                for years in (_YEARS[year + 1 :], _YEARS[: year + 1])
+            )
             example = make_example(
-                next(texts), next(texts), later, earlier, tokenizer, bos, f"example {index + 1}"
+                clean, corrupt, later, earlier, tokenizer, bos, f"example {index + 1}"
             )
             through_year = (
                 template[: template.index("{start}")].format(**words) + century + _YEARS[year]

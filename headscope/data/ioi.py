@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from headscope.data.answers import encode_answers
 from headscope.data.examples import Example
 from headscope.data.prompt_rows import make_example
 from headscope.data.task import Task
@@ -85,7 +86,8 @@ class IOI(Task):
                 dict(zip("ABS", who, strict=True), **nouns) for who in (people, others)
             )
             texts = template.format(**clean), template.format(**corrupt)
-            example = make_example(*texts, [io], [subject], tokenizer, bos, f"example {index + 1}")
+            right, wrong = (encode_answers(texts[0], [name], tokenizer) for name in (io, subject))
+            example = make_example(*texts, right, wrong, tokenizer, bos, f"example {index + 1}")
             named = {"END": len(example.tokens) - 1}
             for role, slot in zip(roles, ("{A}", "{B}", "{S}"), strict=True):
                 through_name = template[: template.index(slot) + 3].format(**clean)

@@ -2,87 +2,182 @@
 
 import json
 import re
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
-from headscope.data.fields import Record, Verbatim, field_of
-from headscope.errors import HeadscopeError
+from headscope.data.chat import is_chat
+from headscope.data.columns import Columns, Record, plain
+from headscope.data.decoding import RECORD_LIMIT, InputFile
+from headscope.errors import HeadscopeError, first_line, is_whole
+
+_GAP = re.compile(r"[\s,\ufeff]*")
 
 
-class _Number(str):
-    """A number as it was typed: the answer 3.10 is not 3.1."""
+class _Repeating(dict[str, Any]):
+    """An object with a key that was given twice."""
+
+    pairs: list[tuple[str, Any]]
 
 
-def json_records(text: str, path: Path) -> Iterator[Record]:
-    decoder = json.JSONDecoder(
-        parse_int=_Number,
-        parse_float=_Number,
-        parse_constant=lambda _: None,
-        object_pairs_hook=_Object,
-    )
-    documents, at, line, gap = [], 0, 1, re.compile(r"[\s,\ufeff]*")
-    while (start := gap.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(merged := dict(pairs)) == len(pairs):
+        return merged
+    repeating = _Repeating(merged)
+    repeating.pairs = pairs
+    return repeating
+
+
+# A decimal stays as it was typed: the answer 3.10 is not 3.1.
+_DECODER = json.JSONDecoder(
+    parse_float=str, parse_constant=lambda _: None, object_pairs_hook=_object
+)
+
+
+def _values(text: str, line: int, file: InputFile) -> Iterator[tuple[int, Any]]:
+    """The documents in `text`, which starts on that line, each with its own line."""
+    at = 0
+    while (start := _GAP.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+        line += text.count("\n", at, start)
         try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
+            value, at = _DECODER.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            line += text.count("\n", start, min(getattr(error, "pos", 0), len(text.rstrip())))
+            cause = getattr(error, "msg", first_line(error))
             raise HeadscopeError(
-                f"line {error.lineno} of {path} is not valid JSON ({error.msg}); correct it"
+                f"line {line} of {file} is not valid JSON ({cause}); correct it"
             ) from error
-        documents.append((f"line {line + text.count(chr(10), at, start)}", value))
-        line, at = line + text.count("\n", at, end), end
-    if len(documents) == 1:
-        items = _items(documents[0][1])
-        documents = [(f"item {number}", item) for number, item in enumerate(items, 1)]
-    for place, item in documents:
-        if not isinstance(item, _Object | str | None):
-            raise HeadscopeError(f"{place} of {path} is not an object or a string; make it one")
-        pairs = item.pairs if isinstance(item, _Object) else [("prompt", item)]
-        yield place, [(key, Verbatim(v) if isinstance(v, str) else v) for key, v in pairs]
+        yield line, value
+        line += text.count("\n", start, at)
 
 
-class _Object(dict[str, Any]):
-    """A JSON object that remembers keys that were given twice."""
+def _record(place: str, item: Any, file: InputFile) -> Record:
+    if isinstance(item, _Repeating):
+        return Record(place, *zip(*item.pairs, strict=True))
+    if not isinstance(item, dict | str | None) and not is_chat(item):
+        raise HeadscopeError(f"{place} of {file} is not an object or a string; make it one")
+    return Record.of(place, item)
 
-    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
-        super().__init__(pairs)
-        self.pairs = pairs
+
+def records_in_line(line: bytes, place: str, file: InputFile) -> list[Record]:
+    """For a line that was sought by its offset, and so has no number."""
+    try:
+        values = list(_values(line.decode(file.encoding), 0, file))
+    except ValueError as error:
+        raise HeadscopeError(f"{place} of {file} is not valid JSON; correct it") from error
+    return [_record(place, value, file) for _, value in values]
 
 
-def _items(document: Any) -> list[Any]:
+def has_a_record_a_line(file: InputFile) -> bool:
+    if file.opening.startswith("[") and "\n" not in file.opening:
+        return False
+    try:
+        first, _ = islice((line for line in file.lines() if line.strip()), 2)
+        return bool(list(_values(first, 1, file)))
+    except ValueError:  # one line, or the start of a longer document
+        return False
+
+
+def json_records(file: InputFile, columns: Columns) -> Iterator[Record]:
+    if has_a_record_a_line(file):
+        for number, line in enumerate(file.lines(), 1):
+            for _, value in _values(line, number, file):
+                yield _record(f"line {number}", value, file)
+        return
+    if _is_too_long_to_hold(file):
+        items = _streamed_items(file, columns)
+    else:
+        documents = list(_values("".join(file.pieces()), 1, file))
+        if len(documents) != 1:
+            yield from (_record(f"line {line}", value, file) for line, value in documents)
+            return
+        items = iter(items_of(documents[0][1], columns))
+    for number, item in enumerate(items, 1):
+        yield _record(f"item {number}", item, file)
+
+
+def _is_too_long_to_hold(file: InputFile) -> bool:
+    length = 0
+    return any((length := length + len(piece)) > RECORD_LIMIT for piece in file.pieces())
+
+
+def _streamed_items(file: InputFile, columns: Columns) -> Iterator[Any]:
+    """The first list of objects or of texts in a large document, an item at a time."""
+    import ijson
+
+    def holds_items(prefix: str, event: str) -> bool:
+        parent, _, last = prefix.rpartition(".")
+        is_text = event == "string" and (not parent or columns.is_main(parent.split(".")[-1]))
+        return last == "item" and (event == "start_map" or is_text)
+
+    pending = 0  # characters read since the last item
+
+    def pieces() -> Iterator[bytes]:
+        nonlocal pending
+        for piece in file.pieces():
+            if (pending := pending + len(piece)) > RECORD_LIMIT:
+                raise file.too_long("a record")
+            yield piece.encode()
+
+    try:
+        events = islice(ijson.parse(ijson.from_iter(pieces())), 1_000_000)
+        prefix = next((at for at, event, _ in events if holds_items(at, event)), None)
+        if prefix is None:
+            raise HeadscopeError(
+                f"{file} is over {RECORD_LIMIT >> 20} MB and is not a list of records; save it as "
+                "JSON Lines"
+            )
+        pending = 0
+        for item in ijson.items(ijson.from_iter(pieces()), prefix):
+            yield item
+            pending = 0
+    except ijson.JSONError as error:
+        raise HeadscopeError(
+            f"{file} is not valid JSON ({first_line(error)}); correct it"
+        ) from error
+
+
+def items_of(document: Any, columns: Columns) -> list[Any]:
     """The examples of a whole document: a list, a list under some key, or columns."""
-    if not isinstance(document, dict):
-        return document if isinstance(document, list) else [document]
-    prompts = next((value for key, value in document.items() if field_of(key) == "prompt"), None)
-    if prompts is None:
+    if not isinstance(document, Mapping):
+        return document if isinstance(document, list) and not is_chat(document) else [document]
+    mains = [key for key in document if columns.is_main(key)]
+    if not mains:
         if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
-            return [
-                _Object(list(zip(document["columns"], r, strict=False))) for r in document["data"]
-            ]
+            return [_object([*zip(document["columns"], r, strict=False)]) for r in document["data"]]
         nested = [value for value in document.values() if isinstance(value, list | dict)]
-        if nested and all(isinstance(v, dict) and any(map(field_of, v)) for v in document.values()):
-            return nested if len(nested) > 1 else _items(nested[0])
+        if nested and all(
+            isinstance(value, dict) and any(map(columns.knows, value))
+            for value in document.values()
+        ):
+            return nested if len(nested) > 1 else items_of(nested[0], columns)
         lists = [value for value in nested if isinstance(value, list)] or nested
-        return _items(lists[0]) if len(lists) == 1 else [document]
-    if isinstance(prompts, dict):
-        columns = {key: value for key, value in document.items() if isinstance(value, dict)}
-        return [_Object([(key, c.get(label)) for key, c in columns.items()]) for label in prompts]
-    if not isinstance(prompts, list):
+        if len(lists) > 1:  # the examples, beside a list of tags or pandas's schema
+            lists = [each for each in lists if each and isinstance(next(iter(each)), dict)]
+        return items_of(lists[0], columns) if len(lists) == 1 else [document]
+    main = document[min(mains, key=lambda key: plain(key) == "text")]
+    if isinstance(main, dict) and not any(map(columns.knows, main)):
+        by_label = {key: value for key, value in document.items() if isinstance(value, dict)}
+        return [{key: column.get(label) for key, column in by_label.items()} for label in main]
+    if not isinstance(main, list) or is_chat(main):
         return [document]
-    known = {key: value for key, value in document.items() if field_of(key)}
-    if any(isinstance(prompt, dict) for prompt in prompts):
+    return _from_lists(document, main, columns)
+
+
+def _from_lists(document: Mapping[str, Any], main: list[Any], columns: Columns) -> list[Any]:
+    known = [key for key in document if columns.knows(key) and plain(key) != "subject"]
+    if any(isinstance(item, dict) and any(map(columns.is_main, item)) for item in main):
         if len(known) > 1:
             raise HeadscopeError(
                 f"{' and '.join(known)} stand side by side in the file; put every field inside "
                 "each example"
             )
-        return prompts
-    if prompts and all(isinstance(prompt, _Number) for prompt in prompts):
+        return main
+    if main and all(map(is_whole, main)):
         raise HeadscopeError("the file's prompts are bare numbers; write them as text, in quotes")
-    if any(not isinstance(value, list) or len(value) != len(prompts) for value in known.values()):
+    lists = {k: v for k, v in document.items() if isinstance(v, list) and len(v) == len(main)}
+    if set(known) - lists.keys():
         raise HeadscopeError(
             f"the lists {', '.join(known)} differ in length; give one entry per prompt"
         )
-    return [
-        _Object(list(zip(known, row, strict=True))) for row in zip(*known.values(), strict=True)
-    ]
+    return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]

@@ -1,122 +1,272 @@
 """From rows of prompts, corrupt prompts and answers to examples."""
 
-import ast
 import contextlib
-import numbers
 import re
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-from headscope.data.answers import encode_answers
-from headscope.data.examples import Example, Examples, counted
-from headscope.data.fields import Row, Table, Verbatim
-from headscope.data.prompts import check_length, encode_prompt, quoted, warn_trailing_space
+from headscope.data import chat as chats
+from headscope.data.answers import ANSWER_MODES, SPACES, encode_answers, without_longer
+from headscope.data.cells import answers_in, ids_in, text_in
+from headscope.data.columns import Assignment, Columns, cell_of, locate, no_column, plain
+from headscope.data.examples import Example, Examples, Tokens, counted, quoted, tried_places
+from headscope.data.layouts import LAYOUTS
+from headscope.data.prompts import (
+    check_characters,
+    check_length,
+    encode_prompt,
+    shown_example,
+    warn_trailing_space,
+)
+from headscope.data.tables import FRAME, RecordSource, as_list, within_limit
 from headscope.data.tokenizer import Tokenizer
 from headscope.errors import HeadscopeError, warn
 
-_ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+(?:\.\d+)?"""
-_LIST = re.compile(rf"\s*(?:\[|\((?=['\"].*,))\s*(?:(?:{_ITEM})(?:[\s,]+|(?=[\])])))+[\])]\s*")
+_ANSWER_FIELDS = ("answer", "wrong")
+_ID_COLUMNS = {plain(path) for each in LAYOUTS if each.holds_ids for path in each.columns.values()}
+_SLOT = re.compile(r"\{(?:subject)?\}")
+_ROW_LABEL = re.compile(r"(?i)unnamed|__index_level|(?:index|idx?|case_id|#|)$")
 
 
-def _unlisted(cell: str, what: str) -> str | list[str]:
-    """A cell may spell a list, as pandas writes lists, tuples and arrays to CSV."""
-    if _LIST.fullmatch(cell):
-        with contextlib.suppress(SyntaxError, ValueError):
-            items = re.findall(_ITEM, cell)
-            return [ast.literal_eval(item) if item[0] in "'\"" else item for item in items]
-    if re.fullmatch(r"\s*\[.+,.+\]\s*", cell):
-        warn(f"{what}, {quoted(cell)}, is read as one answer; for a list, quote each item")
-    return cell
-
-
-def _text(value: Any, what: str) -> str:
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        return str(int(float(value))) if float(value).is_integer() else str(value)
-    if not isinstance(value, str) or not value:
-        raise HeadscopeError(f"{what} is {repr(value)[:50]}, which is not text; give a string")
-    return str(value)
-
-
-def _answers(value: Any, what: str) -> list[str]:
-    if isinstance(value, str) and not isinstance(value, Verbatim):
-        value = _unlisted(value, what)
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if value is None:
-        return []
-    if isinstance(value, list | tuple) and not value:
-        raise HeadscopeError(f"{what} is an empty list; give at least one")
-    return [_text(item, what) for item in (value if isinstance(value, list | tuple) else [value])]
+class Row(NamedTuple):
+    origin: str  # for messages: "row 3 of pairs.csv"
+    cells: Mapping[str, Any]  # by field; a missing value is None
 
 
 def make_example(
     prompt: str,
     corrupt: str | None,
-    answers: Sequence[str],
-    wrong: Sequence[str],
+    answers: Sequence[Tokens],
+    wrong: Sequence[Tokens],
     tokenizer: Tokenizer,
     bos: bool,
     origin: str,
 ) -> Example:
     tokens = encode_prompt(prompt, tokenizer, bos, f"the prompt in {origin}")
-    right, others = (encode_answers(prompt, texts, tokenizer) for texts in (answers, wrong))
-    if same := set(right) & set(others):
+    if same := set(answers) & set(wrong):
         raise HeadscopeError(
             f"{origin} has {quoted(tokenizer.decode(same.pop()))} as both an answer and a wrong "
             "one; change one of them"
         )
-    longest = max(map(len, right + others), default=1)
+    longest = max(map(len, [*answers, *wrong]), default=1)
     check_length(len(tokens) + longest - 1, tokenizer, f"{origin}, with its answer,")
     other = corrupt and encode_prompt(corrupt, tokenizer, bos, f"the corrupt prompt in {origin}")
-    return Example(tokens, answers=right, wrong=others, corrupt=other or None, origin=origin)
+    return Example(tokens, 1, tuple(answers), tuple(wrong), other or None, origin=origin)
 
 
-def table_examples(table: Table, name: str, tokenizer: Tokenizer, bos: bool) -> Examples:
-    given = {field for row in table.rows for field, value in row.cells.items() if value is not None}
-    if "wrong" in given and "answer" not in given:
-        raise HeadscopeError(f"{name} has wrong answers and no right ones; add the column answer")
-    items = [_example(row, given | {"prompt"}, name, tokenizer, bos) for row in table.rows]
-    texts = [str(row.cells.get(field)) for row in table.rows for field in ("prompt", "corrupt")]
-    if spaced := next((text for text in texts if text.endswith(" ")), None):
+@dataclass(frozen=True)
+class _RowReader:
+    tokenizer: Tokenizer
+    bos: bool
+    chat: bool
+    modes: Mapping[str, str]  # how `answer` and `wrong` join the prompt
+    spells_lists: bool
+
+    def example(self, row: Row) -> Example:
+        origin, cells = row
+        prompt, corrupt = (self._prompt(row, name) for name in ("prompt", "corrupt"))
+        if isinstance(prompt, str) and not self.chat:
+            other = corrupt and text_in(corrupt, f"corrupt in {origin}")
+            right, wrong = (self._answers(prompt, row, name) for name in _ANSWER_FIELDS)
+            return make_example(prompt, other, right, wrong, self.tokenizer, self.bos, origin)
+        if not isinstance(prompt, chats.Chat):
+            prompt = chats.Chat(chats.with_user_turn([], str(prompt)), None)
+        if prompt.reply is not None and cells.get("answer") is not None:
+            raise HeadscopeError(
+                f"{origin} ends in the assistant's turn and has an answer too; remove the turn, or "
+                "leave the column out with --columns answer="
+            )
+        return self._chat_example(prompt, corrupt, row)
+
+    def _prompt(self, row: Row, name: str) -> str | chats.Chat | None:
+        what = f"{'the prompt' if name == 'prompt' else name} in {row.origin}"
+        if (value := row.cells.get(name)) is None:
+            return None
+        value = as_list(chats.unspelled(value) if self.spells_lists else value)
+        if chats.is_chat(value):
+            return chats.read_chat(value, what)
+        text = text_in(value, what)
+        check_characters(text, self.tokenizer, what)
+        if _SLOT.search(text) and "subject" in row.cells:
+            subject = text_in(row.cells["subject"], f"the subject in {row.origin}").strip(SPACES)
+            return _SLOT.sub(lambda _: subject, text)
+        return text
+
+    def _chat_example(
+        self, chat: chats.Chat, corrupt: str | chats.Chat | None, row: Row
+    ) -> Example:
+        cells = dict(row.cells)
+        for name in _ANSWER_FIELDS:
+            if chats.is_chat(cells.get(name)):
+                cells[name] = [chats.read_chat(as_list(cells[name]), row.origin).reply]
+        if chat.reply is not None:
+            cells["answer"] = [chat.reply]
+        answered = cells.get("answer") is not None
+        others = chats.with_user_turn(chat.turns, corrupt) if isinstance(corrupt, str) else None
+        others = corrupt.turns if isinstance(corrupt, chats.Chat) else others
+        text, other = (
+            None
+            if turns is None
+            else chats.written_out(turns, self.tokenizer, answered, row.origin)
+            for turns in (chat.turns, others)
+        )
+        assert text is not None
+        # A space that the template puts before a reply belongs to the reply's first token.
+        lead = " " * (answered and text.endswith(" "))
+        text, other = text.removesuffix(lead), other and other.removesuffix(lead)
+        row = Row(row.origin, cells)
+        right, wrong = (self._answers(text, row, name, lead) for name in _ANSWER_FIELDS)
+        # The template has put whatever start token the model needs.
+        return make_example(text, other, right, wrong, self.tokenizer, False, row.origin)
+
+    def _answers(
+        self, prompt: str, row: Row, name: str, lead: str | None = None
+    ) -> tuple[Tokens, ...]:
+        what, mode = f"{name} in {row.origin}", self.modes[name]
+        values = answers_in(row.cells.get(name), what, self.spells_lists or mode == "ids")
+        if mode == "ids":
+            return without_longer([ids_in(v, self.tokenizer.n_tokens, what) for v in values])
+        texts = [text_in(value, what) for value in values]
+        for text in texts:
+            check_characters(text, self.tokenizer, what)
+        if mode == "auto" and lead is not None:
+            texts, mode = [lead + (text.strip(SPACES) or text) for text in texts], "exact"
+        return encode_answers(prompt, texts, self.tokenizer, mode)
+
+
+def _rows(source: RecordSource, assignment: Assignment, unused: dict[str, None]) -> Iterator[Row]:
+    """Blank rows are passed over. The columns that are no field are entered in `unused`."""
+    paths, seen = assignment.paths, set()
+    for record in within_limit(source):
+        if record.columns not in seen and record.columns not in ((), (None,)):
+            seen.add(record.columns)
+            if not locate(record.columns, paths["prompt"]):
+                place = f"{record.place} of " * (len(seen) > 1)
+                raise no_column("prompt", record, place + source.name)
+            fields = [name for name in paths if name != "subject"]
+            used = {index for name in fields for index, _ in locate(record.columns, paths[name])}
+            names = (str(c).strip() for index, c in enumerate(record.columns) if index not in used)
+            unused |= dict.fromkeys(name for name in names if not _ROW_LABEL.match(name))
+        cells = {name: cell_of(record, name, paths[name], source.name) for name in paths}
+        if any(value is not None for name, value in cells.items() if name != "subject"):
+            yield Row(f"{record.place} of {source.name}", cells)
+
+
+def _complete(rows: list[Row], name: str) -> list[Row]:
+    """With the fields that some row fills, which every row must then fill."""
+    if not rows:
+        raise HeadscopeError(f"{name} holds no prompts; add a row for each")
+    given = {field for row in rows for field, value in row.cells.items() if value is not None}
+    if not any(_SLOT.search(text) for text in _texts(rows)):
+        given.discard("subject")
+    for row in rows:
+        for field in sorted((given | {"prompt"}) - {"subject"}):
+            if row.cells[field] is None:
+                hint = " (pandas reads NA as missing unless keep_default_na=False)" * (
+                    name == FRAME
+                )
+                raise HeadscopeError(
+                    f"{row.origin} has no {field}, and other rows do; fill it in or remove the "
+                    f"row{hint}"
+                )
+    return [Row(origin, {field: cells[field] for field in given}) for origin, cells in rows]
+
+
+def _texts(rows: Sequence[Row]) -> Iterator[str]:
+    cells = (row.cells.get(field) for row in rows for field in ("prompt", "corrupt"))
+    return (cell for cell in cells if isinstance(cell, str))
+
+
+def _warn_of_odd_prompts(rows: Sequence[Row]) -> None:
+    if spaced := next((text for text in _texts(rows) if text.endswith(" ")), None):
         warn_trailing_space(spaced)
-    if odd := next((text for text in texts if text.startswith(" ") or "\xa0" in text), None):
+    if odd := next((text for text in _texts(rows) if text.startswith(" ") or "\xa0" in text), None):
         warn(
             f"the prompt {quoted(odd)} starts with a space or holds a no-break space; it is run "
             "as it is, with other tokens than the same words typed plainly"
         )
-    notes = answer_notes(items, tokenizer)
-    if table.ignored:
-        notes.append(f"columns left unused: {', '.join(map(quoted, table.ignored[:8]))}")
-    summary = f"{name}, {counted(len(items), 'prompt')}"
-    return Examples(items, summary, {"kind": "prompts", "source": name}, notes)
+    slotted = [text for text in _texts(rows) if re.search(r"(?:^|\w )\{\}(?:[ ,']|$)", text)]
+    if "subject" not in rows[0].cells and 2 * len(slotted) > len(rows):
+        warn(
+            f"the {{}} in {quoted(slotted[0])} is run as text; if a column fills it, name that "
+            "with --columns subject=NAME"
+        )
 
 
-def _example(row: Row, given: set[str], name: str, tokenizer: Tokenizer, bos: bool) -> Example:
-    origin, cells = f"{row.place} of {name}", row.cells
-    for field in sorted(given):
-        if cells.get(field) is None:
-            hint = ""
-            if name == "the DataFrame":
-                hint = " (pandas reads NA as missing unless keep_default_na=False)"
-            raise HeadscopeError(
-                f"{origin} has no {field}, and other rows do; fill it in or remove the row{hint}"
-            )
-    prompt = _text(cells["prompt"], f"the prompt in {origin}")
-    corrupt = _text(cells["corrupt"], f"corrupt in {origin}") if "corrupt" in given else None
-    answers, wrong = (_answers(cells.get(f), f"{f} in {origin}") for f in ("answer", "wrong"))
-    return make_example(prompt, corrupt, answers, wrong, tokenizer, bos, origin)
+def table_examples(
+    source: RecordSource,
+    tokenizer: Tokenizer,
+    *,
+    bos: bool,
+    columns: Columns,
+    answers: str,
+    chat: bool,
+) -> Examples:
+    assignment, unused = columns.assign(source.sample, source.name), dict[str, None]()
+    rows = _complete(list(_rows(source, assignment, unused)), source.name)
+    given = {name: assignment.paths[name] for name in rows[0].cells}
+    holds_ids = {name: plain(assignment.chosen.get(name)) in _ID_COLUMNS for name in _ANSWER_FIELDS}
+    modes = {
+        name: "ids" if answers == "auto" and ids else answers for name, ids in holds_ids.items()
+    }
+    reader = _RowReader(tokenizer, bos, chat, modes, source.spells_lists)
+    items = [reader.example(row) for row in rows]
+    _check_answered(items, source.name)
+    is_chat = chat or chats.is_chat(chats.unspelled(rows[0].cells["prompt"]))
+    if not is_chat:
+        _warn_of_odd_prompts(rows)
+    left = [name for name in unused if not locate((name,), given.get("subject", ()))]
+    details: dict[str, Any] = {"kind": "prompts", "source": source.name}
+    details |= {"chat": True} if is_chat else {}
+    details |= {"unused_columns": left[:20]} if left else {}
+    notes = [] if is_chat else tokenizer.start_notes(bos)
+    if chosen := {n: path for n, path in assignment.chosen.items() if n in (*given, "messages")}:
+        details["columns"] = chosen
+        layout = f" ({assignment.layout.name})" if assignment.layout else ""
+        notes.append(
+            f"columns{layout}: " + ", ".join(f"{k}={v}" for k, v in sorted(chosen.items()))
+        )
+    notes += example_notes(items, tokenizer, modes["answer"] == "ids")
+    if left:
+        notes.append(f"columns left unused: {', '.join(map(quoted, left[:8]))}")
+    respelled = _respelled(rows, reader) if answers == "auto" and items[0].answers else {}
+    summary = f"{source.name}, {counted(len(items), 'prompt')}"
+    return Examples(items, summary, details, notes, respelled)
 
 
-def answer_notes(items: Sequence[Example], tokenizer: Tokenizer) -> list[str]:
-    """How answers were read, shown on the first and on the longest."""
+def _check_answered(items: Sequence[Example], name: str) -> None:
+    unanswered = [item for item in items if not item.answers]
+    if unanswered and len(unanswered) < len(items):
+        raise HeadscopeError(
+            f"{unanswered[0].origin} does not end in the assistant's turn, and other chats do; add "
+            "its answer or remove it"
+        )
+    if unanswered and items[0].wrong:
+        raise HeadscopeError(f"{name} has wrong answers and no right ones; add the column answer")
+
+
+def _respelled(rows: Sequence[Row], reader: _RowReader) -> dict[str, list[Example]]:
+    """The examples that get tried, under each other `--answers` that can read them."""
+    readings = {}
+    for mode in ANSWER_MODES[1:]:
+        other = replace(reader, modes=dict.fromkeys(_ANSWER_FIELDS, mode))
+        with contextlib.suppress(HeadscopeError):
+            readings[mode] = [other.example(rows[place]) for place in tried_places(len(rows))]
+    return readings
+
+
+def example_notes(items: Sequence[Example], tokenizer: Tokenizer, ids: bool = False) -> list[str]:
+    """How the first example was read, and the answers as a whole."""
+    notes = [shown_example(items[0], tokenizer)]
     answers = [answer for item in items for answer in item.answers + item.wrong]
     if not answers:
-        return []
+        return notes
     first, longest = (quoted(tokenizer.decode(a)) for a in (answers[0], max(answers, key=len)))
-    spaced = sum(n for a, n in Counter(answers).items() if tokenizer.decode(a).startswith(" "))
-    notes = [
-        f"answers continue the prompt, as in {first}; {spaced} of {len(answers)} after a space"
-    ]
+    spaced = sum(n for a, n in Counter(answers).items() if tokenizer.texts(a[:1])[0][:1] == " ")
+    how = "are token ids" if ids else "continue the prompt"
+    notes.append(f"answers {how}, as in {first}; {spaced} of {len(answers)} after a space")
     if several := sum(len(answer) > 1 for answer in answers):
         notes.append(f"{several} have several tokens and are scored whole, such as {longest}")
     return notes

@@ -1,42 +1,144 @@
-"""Prompt files and DataFrames as rows of text, however they were saved."""
+"""Tables from files and from Python objects, as records that can be read again."""
 
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import chain, islice
+from typing import Any
 
 import pandas as pd
 
-from headscope.data.csv_records import csv_records
-from headscope.data.decoding import read_text
-from headscope.data.fields import Table, field_of, make_table
-from headscope.data.json_records import json_records
+from headscope.data.arrow_records import row_groups
+from headscope.data.columns import Columns, Record
+from headscope.data.decoding import InputFile
+from headscope.data.json_records import items_of
+from headscope.data.records import BINARY, Format, format_of, records_in
 from headscope.errors import HeadscopeError
 
-SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
-_LIMIT = 64 << 20
+FRAME = "the DataFrame"
+PROMPTS_LIMIT = 64 << 20
+TOKENIZED = ("input_ids", "attention_mask")
+_SAMPLED_RECORDS, _SAMPLED_CHARACTERS = 200, 1 << 20
 
 
-def from_frame(frame: pd.DataFrame) -> Table:
-    values = frame.astype(object).to_numpy().tolist()
-    records = (
-        (f"row {label!r}", list(zip(frame.columns, row, strict=True)))
-        for label, row in zip(frame.index, values, strict=True)
+@dataclass
+class RecordSource:
+    name: str
+    records: Callable[[], Iterator[Record]]
+    kind: Format | None = None  # of the file; None in memory
+    file: InputFile | None = None
+    rows: Any = None  # in memory, if they can be counted and indexed
+    reads_once: bool = False  # as a generator does
+    is_one: bool = False  # a single prompt, rather than a list of one
+
+    @cached_property
+    def sample(self) -> list[Record]:
+        """The first records, to tell the columns by."""
+        sample, size = [], 0
+        for record in islice(self.records(), _SAMPLED_RECORDS):
+            sample.append(record)
+            if (size := size + length_of(record.values)) > _SAMPLED_CHARACTERS:
+                break
+        return sample
+
+    @property
+    def spells_lists(self) -> bool:
+        """Whether a cell such as `['a', 'b']` stands for a list: not where the format has lists."""
+        return self.kind not in ("json", "parquet", "arrow")
+
+
+def has_token_ids(sample: Sequence[Record]) -> bool:
+    return bool(sample) and "input_ids" in sample[0].columns
+
+
+def length_of(value: Any) -> int:
+    """About as many characters as it would take in a file."""
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, Mapping):
+        return length_of(list(value.values()))
+    return sum(map(length_of, value)) if isinstance(value, list | tuple) else 1
+
+
+def within_limit(source: RecordSource) -> Iterator[Record]:
+    """The records of a table that is to be held whole, as prompts are."""
+    file, size = source.file, 0
+    too_large = HeadscopeError(
+        f"{source.name} is over the limit of {PROMPTS_LIMIT >> 20} MB for prompts; give a part of "
+        "it, or give it as --text"
     )
-    return make_table(records, "the DataFrame")
+    if file is not None and source.kind not in BINARY:
+        if len(file.first_bytes(PROMPTS_LIMIT + 1)) > PROMPTS_LIMIT:
+            raise too_large
+        yield from source.records()
+        return
+    if source.kind == "parquet" and file and sum(row_groups(file)) > 4 * PROMPTS_LIMIT:
+        raise too_large
+    for record in source.records():
+        is_bounded = source.rows is not None or source.name == FRAME  # the user holds it already
+        if not is_bounded and (size := size + length_of(record.values)) > PROMPTS_LIMIT:
+            raise too_large
+        yield record
 
 
-def from_file(path: Path) -> Table:
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet"):
-        raise HeadscopeError(f"cannot read {path}; save it as CSV, or pass a DataFrame in Python")
-    text = read_text(path, _LIMIT, "split it into several files")
-    if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
-        return make_table(json_records(text, path), str(path))
-    if path.suffix.lower() in (".csv", ".tsv"):
-        return make_table(csv_records(text, path), str(path))
-    if path.suffix.lower() != ".txt":
+def from_file(file: InputFile, columns: Columns) -> RecordSource:
+    kind = format_of(file, columns)
+    file = file.unpacked() if kind in BINARY else file
+    return RecordSource(file.name, partial(records_in, file, kind, columns), kind, file)
+
+
+def as_list(value: Any) -> Any:
+    """Arrays, tensors, Series and Arrow's and Polars's tables as lists; anything else as it is."""
+    for method in ("tolist", "to_pylist", "to_dicts", "to_list"):
+        if hasattr(value, method) and not hasattr(value, "features"):  # a Dataset stays on disk
+            return getattr(value, method)()
+    return value
+
+
+def from_memory(data: Any, columns: Columns) -> RecordSource:
+    """A DataFrame, a Dataset, a mapping of columns, or any iterable of rows."""
+    if isinstance(data, pd.DataFrame):
+        return RecordSource(FRAME, partial(_frame_records, data))
+    if isinstance(data, Mapping):
+        return _from_mapping(data, columns)
+    name, rows = f"the {type(data).__name__}", as_list(data)
+    if isinstance(rows, bytes | set) or not (
+        isinstance(rows, Iterable) or hasattr(rows, "__getitem__")
+    ):
         raise HeadscopeError(
-            f"cannot tell the format of {path}; end it in {', '.join(SUFFIXES)} or .txt"
+            f"cannot use {repr(data)[:50]} as data; give strings, token ids, a table, a task or "
+            "a Path"
         )
-    # A spreadsheet's "Unicode text" export is a .txt with a header and tabs.
-    if sum(field_of(cell) is not None for cell in text.lstrip().split("\n")[0].split("\t")) > 1:
-        return make_table(csv_records(text, path), str(path))
-    lines = enumerate(text.split("\n"), 1)
-    return make_table(((f"line {n}", [("prompt", line)]) for n, line in lines), str(path))
+    if isinstance(rows, Iterator):  # it can be read once, so what the sample takes is put back
+        first = list(islice(rows, _SAMPLED_RECORDS))
+        source = RecordSource(name, lambda: row_records(chain(first, rows)), reads_once=True)
+        source.sample = list(row_records(first))
+        return source
+    is_indexed = hasattr(rows, "__len__") and hasattr(rows, "__getitem__")
+    return RecordSource(name, partial(row_records, rows), rows=rows if is_indexed else None)
+
+
+def row_records(rows: Iterable[Any], start: int = 0) -> Iterator[Record]:
+    return (Record.of(f"item {number}", row) for number, row in enumerate(rows, start + 1))
+
+
+def _frame_records(frame: pd.DataFrame) -> Iterator[Record]:
+    names = tuple(frame.columns)
+    for label, *values in frame.itertuples(name=None):
+        yield Record(f"row {label!r}", names, values)
+
+
+def _from_mapping(data: Mapping[Any, Any], columns: Columns) -> RecordSource:
+    if any(hasattr(value, "column_names") for value in data.values()):
+        splits = ", ".join(map(repr, data))
+        raise HeadscopeError(f"the data set has the splits {splits}; choose one, as in data[name]")
+    lists = {key: as_list(value) for key, value in data.items()}
+    if "input_ids" not in lists:
+        rows = items_of(lists, columns)
+    elif any(hasattr(row, "__len__") for row in lists["input_ids"][:1]):
+        names = [name for name in TOKENIZED if name in lists]
+        rows = [{n: lists[n][index] for n in names} for index in range(len(lists["input_ids"]))]
+    else:
+        rows = [lists]
+    name, is_one = f"the {type(data).__name__}", len(rows) == 1 and rows[0] is lists
+    return RecordSource(name, partial(row_records, rows), rows=rows, is_one=is_one)

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import ClassVar
 
 from headscope.data.examples import Example, Examples, counted
-from headscope.data.prompt_rows import answer_notes
+from headscope.data.prompt_rows import example_notes
 from headscope.data.tokenizer import Tokenizer
 from headscope.errors import HeadscopeError, require_count
 
@@ -33,7 +33,8 @@ class Task(ABC):
         if "corrupt" in settings:
             summary += f", --corrupt {settings['corrupt']}"
         details = {"kind": "task", "source": self.name, **settings}
-        return Examples(items, summary, details, answer_notes(items, tokenizer))
+        notes = example_notes(items, tokenizer) if items[0].answers else []
+        return Examples(items, summary, details, tokenizer.start_notes(bos) + notes)
 
 
 @dataclass(frozen=True)

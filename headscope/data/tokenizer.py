@@ -9,14 +9,15 @@ from typing import Any
 
 from headscope.errors import HeadscopeError
 
+_MARKUP = re.compile(r"<\S+>|\[\S+\]")
 _VISIBLE = {" ": "␣", "\n": "↵", "\t": "⇥"}
 
 
 def _byte_alphabet() -> dict[str, int]:
     """Byte-level BPE keeps printable bytes as they are and numbers the rest from U+0100."""
-    kept = [byte for byte in range(256) if byte > 32 and chr(byte).isprintable()]
-    moved = [byte for byte in range(256) if byte not in kept]
-    return {chr(byte): byte for byte in kept} | {chr(256 + i): b for i, b in enumerate(moved)}
+    shown = [byte for byte in range(256) if byte > 32 and chr(byte).isprintable()]
+    moved = [byte for byte in range(256) if byte not in shown]
+    return {chr(byte): byte for byte in shown} | {chr(256 + i): b for i, b in enumerate(moved)}
 
 
 _BYTE_OF = _byte_alphabet()
@@ -36,6 +37,25 @@ def printable(text: str) -> str:
 
 def _visible(text: str) -> str:
     return printable("".join(_VISIBLE.get(char, char) for char in text))
+
+
+def _only_opens_turns(backend: Any) -> bool:
+    """Whether the start token stands before each turn of a chat, and never before plain text."""
+    if not getattr(backend, "chat_template", None) or backend.bos_token_id is None:
+        return False
+    if backend.bos_token_id in backend("a")["input_ids"]:
+        return False
+    turns = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
+    try:
+        text = backend.apply_chat_template(turns, tokenize=False)
+    except Exception:  # a template raises what it likes; it matters only once a chat is given
+        return False
+    return bool(text.startswith(backend.bos_token) and text.count(backend.bos_token) > 1)
+
+
+def start_token_of(backend: Any) -> int | None:
+    """The token that goes before plain text."""
+    return None if _only_opens_turns(backend) else backend.bos_token_id
 
 
 @dataclass(frozen=True)
@@ -87,11 +107,25 @@ class Tokenizer:
         return (self.start_token,) if bos and self.start_token is not None else ()
 
     def begin(self, ids: Sequence[int], bos: bool) -> tuple[int, ...]:
-        """`ids` behind exactly one start token, or behind none."""
-        skip = 0
-        while skip < len(ids) and ids[skip] == self.start_token:
-            skip += 1
-        return (*self.opening(bos), *ids[skip:])
+        """With `bos`, `ids` behind a start token unless they begin with one. None is taken off."""
+        return (*self.opening(bos and self.start_token not in ids[:1]), *ids)
+
+    def without_start(self, ids: Sequence[int]) -> Sequence[int]:
+        return ids[self.start_token in ids[:1] :]
+
+    def start_notes(self, bos: bool) -> list[str]:
+        """For plain text, where the tokenizer's start token is not used."""
+        if not bos or self.start_token is not None or not _only_opens_turns(self.backend):
+            return []
+        return [
+            f"no start token: {self.backend.bos_token} opens a chat turn, and this tokenizer puts "
+            "nothing before plain text; for turns, use --chat"
+        ]
+
+    def padding_ids(self) -> list[int]:
+        """The end token too, with which people pad where a tokenizer has no padding token."""
+        ids = (getattr(self.backend, name, None) for name in ("pad_token_id", "eos_token_id"))
+        return [token for token in dict.fromkeys(ids) if token is not None]
 
     @property
     def n_known(self) -> int:
@@ -106,7 +140,12 @@ class Tokenizer:
         """Ids that stand for text: no special tokens, and no padding rows of the embedding."""
         if self.backend is None:
             return [token for token in range(self.n_tokens) if token != self.start_token]
-        special = set(self.backend.all_special_ids)
+        # A tokenizer lists only some of its control tokens as special ones.
+        special = set(self.backend.all_special_ids) | {
+            token
+            for token, added in self.backend.added_tokens_decoder.items()
+            if added.special or _MARKUP.fullmatch(added.content)
+        }
         return [token for token in range(self.n_known) if token not in special]
 
     def label(self, token: int) -> str:

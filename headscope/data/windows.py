@@ -35,17 +35,17 @@ def _chunks(pieces: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[str, 
 
 
 class TokenFile:
-    """The tokens that one call on the whole text would give, less any start tokens in front."""
+    """The tokens that one call on the whole text would give, less a start token that `bos` adds."""
 
-    def __init__(self, pieces: Iterable[str], tokenizer: Tokenizer) -> None:
+    def __init__(self, pieces: Iterable[str], tokenizer: Tokenizer, bos: bool) -> None:
         self._file, self.size = tempfile.SpooledTemporaryFile(_IN_MEMORY), 0  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         for before, chunk in _chunks(pieces, tokenizer):
             # With what came before, since some tokenizers treat the start of a text apart.
             known, ids = tokenizer.encode_all([before, before + chunk])
-            own = ids[len(known) :] if self.size else tokenizer.begin(ids[len(known) :], bos=False)
-            self._file.write(array("i", own))
-            self.size += len(own)
+            added = tokenizer.without_start(ids) if bos and not before else ids[len(known) :]
+            self._file.write(array("i", added))
+            self.size += len(added)
 
     def read(self, start: int, count: int) -> Tokens:
         self._file.seek(4 * start)

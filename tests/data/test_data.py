@@ -71,7 +71,7 @@ def test_windows_1252_is_read_with_a_warning(model, tmp_path):
         (START.encode(), "too short"),
         (bytes(5000), "binary"),
         (random.Random(0).randbytes(5000), "binary"),
-        (gzip.compress(TEXT.encode()), "binary"),
+        (gzip.compress(TEXT.encode())[:-20], "damaged"),
         (TEXT.encode() + b"\xff", "not valid UTF-8 at byte"),
         ("Съешь ещё этих мягких булок".encode("cp1251"), "not valid UTF-8"),
     ],
@@ -86,7 +86,6 @@ def test_files_that_are_not_text(model, tmp_path, content, message):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_large_files_are_sampled_without_being_read(model, tmp_path, monkeypatch, encoding):
     monkeypatch.setattr(text_module, "SAMPLED_ABOVE", 1 << 16)
-    monkeypatch.setattr(text_module, "WHOLE_LIMIT", 1 << 20)
     content = "".join(f"line {number} of naïve 猫 text\n" for number in range(50_000))
     (path := tmp_path / "large.txt").write_bytes(content.encode(encoding))
     sampled = windows(model, path, tokens=512)
@@ -97,12 +96,9 @@ def test_large_files_are_sampled_without_being_read(model, tmp_path, monkeypatch
     true_total = len(model.tokenizer.encode(content))
     assert sampled.details["text_tokens"] == pytest.approx(true_total, rel=0.1)
     assert "of about" in sampled.summary
-    monkeypatch.setattr("headscope.data.decoding._PIECE", 10_001)
+    monkeypatch.setattr("headscope.data.decoding._PIECE", 10_002)
     streamed = [token for window in windows(model, path).prompts for token in window[1:]]
     assert streamed == model.tokenizer.encode(content)
-    path.write_bytes(content.replace("猫", "").encode("cp1252"))
-    with pytest.raises(hs.HeadscopeError, match="over the limit of 1 MB"):
-        windows(model, path)
 
 
 def test_text_without_spaces_is_tokenized_in_pieces_too(model, tmp_path, monkeypatch):
@@ -119,7 +115,7 @@ def test_text_without_spaces_is_tokenized_in_pieces_too(model, tmp_path, monkeyp
     assert max(sizes) < 2000
 
 
-def test_exactly_one_start_token(model, theirs, tokenizer):
+def test_a_start_token_is_added_once_and_never_deleted(model, theirs, tokenizer):
     eager = copy.deepcopy(tokenizer)
     eager.backend_tokenizer.post_processor = processors.TemplateProcessing(
         single=f"{START} $A", special_tokens=[(START, 0)]
@@ -127,9 +123,10 @@ def test_exactly_one_start_token(model, theirs, tokenizer):
     assert eager.encode("Hi")[0] == 0
     hi = tokenizer.encode("Hi")
     for each in (model, hs.load(theirs, tokenizer=eager)):
-        for prompt in ("Hi", f"{START}Hi", f"{START}{START}Hi"):
-            assert each.run(prompt).tokens.tolist() == [0, *hi]
-            assert each.run(prompt, no_bos=True).tokens.tolist() == hi
+        for typed in range(3):
+            prompt = START * typed + "Hi"
+            assert each.run(prompt).tokens.tolist() == [0] * max(typed, 1) + hi
+            assert each.run(prompt, no_bos=True).tokens.tolist() == [0] * typed + hi
 
 
 def test_token_ids_in_any_container(model):
@@ -150,7 +147,7 @@ def test_token_ids_in_any_container(model):
         ([1, 700], {}, "token id 700"),
         ([1, -1], {}, "token id -1"),
         (Path("nowhere.txt"), {}, "no file nowhere.txt"),
-        (Path(), {}, "cannot read"),
+        (None, {"text": ""}, "file name is empty"),
         (None, {"context": 129}, "--context 129 is longer"),
         (None, {"context": 1}, "--context is 1"),
         (None, {"tokens": 0}, "--tokens is 0"),

@@ -7,7 +7,7 @@ import pytest
 
 import headscope as hs
 from headscope.data.answers import continuation
-from headscope.data.sources import PromptFile, to_examples
+from headscope.data.sources import AsPrompts, to_examples
 
 FRAME = pd.DataFrame(
     [
@@ -55,7 +55,7 @@ FILES = {
 
 def read(model, tmp_path, name, content):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return to_examples(PromptFile(tmp_path / name), model.tokenizer)
+    return to_examples(AsPrompts(tmp_path / name), model.tokenizer)
 
 
 def as_text(model, examples):
@@ -219,6 +219,44 @@ def test_the_output_says_how_the_file_was_read(cli, folder, tmp_path):
         ("in", "Paris ", " Paris"),
         ("in", "\xa0Paris\xa0", " Paris"),
         ('print("', "hi", "hi"),
+        # The prompt shows its own spacing.
+        ("2 + 3 =", "5", " 5"),
+        ("2 + 3 =", "-1", " -1"),
+        ("2 + 3", "= 5", " = 5"),
+        ("7 -", "2", " 2"),
+        ("x = -", "2", "2"),
+        ("it fell to -", "5", "5"),
+        ("x =", "[1]", " [1]"),
+        ("1+1= 2, 2+2=", "4", " 4"),
+        ("1 +1 =2, 2 +2 =", "4", "4"),
+        ("1 2 3 4", "5", " 5"),
+        ("1 2", "3", " 3"),
+        ("Count: 98 99 100", "101", " 101"),
+        ("0.5 1.0 1.5", "2.0", " 2.0"),
+        ("On May 5 19", "45", "45"),
+        ("1998 1999 20", "00", "00"),
+        ("1,2,3,", "4", "4"),
+        ("hot -> cold\nbig ->", "small", " small"),
+        ("big ->", "small", " small"),
+        ("hot->cold\nbig->", "small", "small"),
+        ("chat => cat | chien →", "dog", " dog"),
+        ("hot:cold big:", "small", "small"),
+        ("At 10:30 he said:", "hello", " hello"),
+        ("a,b,c,", "d", "d"),
+        ("Hello,John came,", "and", " and"),
+        ("use the tag <", "div", "div"),
+        ("it costs $", "5", "5"),
+        ("一 二 三", "四", " 四"),
+        # Words end in marks, and Korean has spaces.
+        ("the cafe\u0301", "opened", " opened"),
+        ("भारत की राजधानी", "दिल्ली", " दिल्ली"),
+        ("वह आया।", "फिर", " फिर"),
+        ("தமிழ்", "மொழி", " மொழி"),
+        ("한국의 수도는", "서울", " 서울"),
+        ("\u1109\u116e\u1103\u1169", "서울", " 서울"),
+        ("I love 🦊", "and", " and"),
+        ("เมืองหลวงคือที่", "กรุงเทพ", "กรุงเทพ"),
+        ("か\u3099", "き", "き"),
     ],
 )
 def test_answers_continue_the_prompt(prompt, answer, typed):

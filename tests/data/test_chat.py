@@ -1,0 +1,112 @@
+"""Chats, against the tokenizer's own use of its template."""
+
+import copy
+import json
+
+import pandas as pd
+import pytest
+import torch
+from tiny import START
+
+import headscope as hs
+from headscope.data.sources import AsPrompts, to_examples
+
+# The start token opens every turn, as SmolLM2's does.
+TURNS = (
+    "{% for m in messages %}{{ bos_token + m.role + '\n' + m.content + '.\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ bos_token + 'assistant\n' }}{% endif %}"
+)
+# One start token, and a space before the reply, as Llama 2's has.
+BRACKETS = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role == 'system' %}"
+    "{{ raise_exception('no system turns') }}{% endif %}"
+    "{{ '[' + m.content + ']' if m.role == 'user' else ' ' + m.content }}{% endfor %}"
+)
+QUESTION = [{"role": "user", "content": "Where is the town?"}]
+CHAT = [*QUESTION, {"role": "assistant", "content": "It is in the north"}]
+
+
+def with_template(theirs, tokenizer, template):
+    backend = copy.deepcopy(tokenizer)
+    backend.chat_template = template
+    return hs.load(theirs, tokenizer=backend, device="cpu")
+
+
+@pytest.fixture(scope="module")
+def chatty(theirs, tokenizer):
+    return with_template(theirs, tokenizer, TURNS)
+
+
+def templated(model, messages, **options):
+    return model.tokenizer.backend.apply_chat_template(messages, **options)["input_ids"]
+
+
+@pytest.mark.parametrize("template", [TURNS, BRACKETS])
+def test_the_assistant_s_last_turn_is_what_is_scored(theirs, tokenizer, template):
+    model = with_template(theirs, tokenizer, template)
+    start = len(templated(model, QUESTION, add_generation_prompt=True))
+    ids = torch.tensor(templated(model, CHAT, continue_final_message=True))
+    with torch.no_grad():
+        log_probs = theirs(ids[None]).logits[0].log_softmax(-1)
+    (example,) = to_examples(CHAT, model.tokenizer)
+    assert (example.tokens, *example.answers) == (tuple(ids[:start].tolist()), tuple(ids[start:].tolist()))
+    scored = log_probs[range(start - 1, len(ids) - 1), ids[start:]]
+    assert hs.ablate(model, CHAT, heads="2.0").baseline == pytest.approx(-scored.sum(), abs=1e-3)
+
+
+def test_every_way_of_giving_a_chat(chatty, tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": CHAT}) + "\n")
+    (tmp_path / "a.json").write_text(json.dumps([CHAT]))
+    frame = pd.DataFrame({"prompt": "the first turn again", "messages": [CHAT]})
+    frame.to_parquet(tmp_path / "a.parquet")
+    frame.to_csv(tmp_path / "a.csv")
+    parts = [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in CHAT]
+    expected = to_examples(CHAT, chatty.tokenizer).record()["sha256"]
+    for data in (
+        *([CHAT], [parts], {"messages": CHAT}, frame, pd.read_parquet(tmp_path / "a.parquet")),
+        *([{"prompt": QUESTION, "completion": CHAT[1:]}], *tmp_path.iterdir()),
+        [{"messages": QUESTION, "answer": CHAT[1]["content"]}],
+    ):
+        assert to_examples(data, chatty.tokenizer).record()["sha256"] == expected, data
+    plain = [{"prompt": QUESTION[0]["content"], "answer": " " + CHAT[1]["content"]}]
+    assert to_examples(plain, chatty.tokenizer, chat=True).record()["sha256"] == expected
+
+
+def test_chat_makes_prompts_and_corrupt_prompts_a_user_s_turn(chatty):
+    asked = templated(chatty, QUESTION, add_generation_prompt=True)
+    text = QUESTION[0]["content"]
+    for run in (chatty.run(QUESTION), chatty.run(CHAT), chatty.run(text, chat=True)):
+        assert run.tokens.tolist() == asked
+    result = hs.ablate(chatty, text, chat=True, heads="2.0")
+    assert result.baseline == hs.ablate(chatty, [asked], heads="2.0").baseline
+    rows = [{"prompt": "Hi", "corrupt": text, "answer": "a"}]
+    assert list(to_examples(rows, chatty.tokenizer, chat=True).items[0].corrupt) == asked
+
+
+def test_nothing_is_added_to_or_taken_from_a_templated_string(chatty):
+    text = chatty.tokenizer.backend.apply_chat_template(CHAT, tokenize=False)
+    for no_bos in (False, True):
+        assert chatty.run(text, no_bos=no_bos).tokens.tolist() == templated(chatty, CHAT)
+
+
+def test_a_token_that_opens_turns_is_not_put_before_plain_text(chatty, theirs, tokenizer):
+    assert chatty.run("Hi there").tokens.tolist() == tokenizer.encode("Hi there")
+    for options in ({"prompt": "Hi there"}, {"tokens": 128}, {"task": "induction", "n": 1}):
+        assert f"no start token: {START}" in repr(hs.ablate(chatty, heads="2.0", **options))
+    assert with_template(theirs, tokenizer, BRACKETS).run("Hi").tokens[0] == 0
+
+
+def test_bad_chats(model, theirs, tokenizer):
+    for data, options in ((CHAT, {}), ("Hi", {"chat": True})):
+        with pytest.raises(hs.HeadscopeError, match="no chat template"):
+            hs.ablate(model, data, **options)
+    strict = with_template(theirs, tokenizer, BRACKETS).tokenizer
+    for data, message in (
+        ([{"role": "system", "content": "x"}, *CHAT], "no system turns"),
+        ([CHAT, QUESTION], "item 2 .* does not end in the assistant's turn"),
+        ([CHAT[1:]], "no turn before"),
+        ([[{"role": "user", "content": 5}]], "a role and a content"),
+        ([{"messages": CHAT, "answer": "x"}], "has an answer too"),
+    ):
+        with pytest.raises(hs.HeadscopeError, match=message):
+            to_examples(AsPrompts(data), strict)
