@@ -61,6 +61,15 @@ def _run(verb: Callable[..., "hs.Result"], model: Any, options: dict[str, Any], 
         advice = "Next time, --resume DIR keeps finished work." * ("resume" in {**own, **options})
         _say("stopped", " ".join(getattr(stop, "__notes__", [advice])))
         raise typer.Exit(130) from None
+    except Exception as error:
+        if hasattr(error, "result") and isinstance(error.result, hs.Result):  # only a write failed
+            _show(error.result, json, top)
+        raise
+    _show(result, json, top)
+    return result
+
+
+def _show(result: "hs.Result", json: bool, top: int) -> None:
     if json:
         print(result.to_json())
     else:
@@ -70,7 +79,6 @@ def _run(verb: Callable[..., "hs.Result"], model: Any, options: dict[str, Any], 
         Console(width=max(80, Console().width) if sys.stdout.isatty() else 100).print(
             result.table(top)
         )
-    return result
 
 
 @app.command(epilog="Example: headscope ablate gpt2 --layer 5")

@@ -7,7 +7,7 @@ from headscope.commands.read import ResultLike, as_result
 from headscope.data.writing import PathLike, check_writable
 from headscope.errors import HeadscopeError
 from headscope.results import files
-from headscope.results.base import FIGURE_SUFFIXES, Result
+from headscope.results.base import FIGURE_SUFFIXES, Result, save_all
 from headscope.results.comparison import Comparison, line_up
 
 
@@ -34,6 +34,5 @@ def compare(
         if isinstance(source, str | Path) and Path(source).resolve() in map(Path.resolve, outputs):
             raise HeadscopeError(f"{source} is also an input; write to another file")
     comparison = line_up([*map(as_result, listed)], names, by)
-    for path in outputs:
-        comparison.save(path)
+    save_all(comparison, outputs)
     return comparison

@@ -17,7 +17,7 @@ from headscope.commands.read import ResultLike, as_result
 from headscope.commands.request import ModelLike, Options, Request
 from headscope.commands.variants import one_at_a_time
 from headscope.data.examples import Examples, Tokens
-from headscope.data.sources import Data, TextFile
+from headscope.data.sources import AsText, Data
 from headscope.data.text import SAMPLE, text_windows
 from headscope.data.tokenizer import printable
 from headscope.engine.experiment import Experiment
@@ -75,7 +75,7 @@ def report(
     shown = _first(
         given, limit or (1 if text else _EXAMPLES if "source" in given.details else len(given))
     )
-    text = text if beside is None else request.read(TextFile(Path(beside)))
+    text = text if beside is None else request.read(AsText(beside))
     patterns.count_weights(shown.prompts, len(heads))
     run = request.record(shown, exact=bool(exact), title=title and str(title), results=list(added))
 
@@ -139,9 +139,7 @@ def _first(examples: Examples, count: int) -> Examples:
 def _shown(model: Model, tokens: Tokens) -> dict[str, Any]:
     labels, tokenizer = model.tokenizer.labels(tokens), model.tokenizer
     text = (
-        tokenizer.decode(tokenizer.begin(tokens, bos=False))
-        if tokenizer.backend
-        else " ".join(labels)
+        tokenizer.decode(tokenizer.without_start(tokens)) if tokenizer.backend else " ".join(labels)
     )
     return {"labels": labels, "text": text.strip("\ufffd")}  # a window may cut a character
 

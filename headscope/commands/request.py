@@ -14,6 +14,7 @@ from typing import Any, TypeAlias, TypedDict, TypeVar
 import torch
 
 from headscope import __version__, tasks
+from headscope.commands.trial import Trial
 from headscope.data.answers import ANSWER_MODES
 from headscope.data.columns import Columns, ColumnsLike
 from headscope.data.decoding import file_name, suffix_of
@@ -30,7 +31,7 @@ from headscope.front.model import Model
 from headscope.model.devices import choose_device, choose_dtype
 from headscope.model.nodes import Head, HeadsLike, LayersLike
 from headscope.results import files
-from headscope.results.base import FIGURE_SUFFIXES, Result
+from headscope.results.base import FIGURE_SUFFIXES, Result, save_all
 from headscope.results.rows import add_groups
 
 ModelLike: TypeAlias = Model | ModelSource
@@ -43,6 +44,7 @@ _NEEDS = {
     "answers": "--prompts that have answers",
     "chat": "--prompt or --prompts",
 }
+_SCORE_NO_ANSWERS = ("check", "detect")
 _LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "pandas")
 
 
@@ -103,6 +105,7 @@ class Request:
             for name, suffixes in (("out", out_suffixes), ("plot", FIGURE_SUFFIXES))
             if name in self.options
         ]
+        self._asked: Examples | None = None
         self._used: set[str] = set()
         self._columns_used: set[str] = set()
         self.task = self._data if isinstance(self._data, Task) else None
@@ -157,6 +160,10 @@ class Request:
 
     def examples(self, default: str | Data, tokens: int | str | None = None) -> Examples:
         """The data that was asked for, or else `default`, where a string names a task."""
+        self._asked = self._examples(default, tokens)
+        return self._asked
+
+    def _examples(self, default: str | Data, tokens: int | str | None) -> Examples:
         if isinstance(self._data, Task) and self.seed not in (0, self._data.seed):
             warn(f"the task keeps its own seed, {self._data.seed}; pass seed= to the task as well")
         if self._data is not None:
@@ -190,7 +197,7 @@ class Request:
         return self.read(data, tokens, columns=columns, strings_are_text=like_first is AsText)
 
     def read(self, data: Data, tokens: int | str | None = None, **how: Any) -> Examples:
-        """`how` overrides the options of `Reading`."""
+        """`how` overrides the options of `ReadOptions`."""
         context = self.options.get("context")
         window_length(context, self.model.tokenizer)
         options = {
@@ -243,11 +250,14 @@ class Request:
             **{name: self.options[name] for name in ("answers", "chat") if self._is_set(name)},
             **own,
         }
+        data = examples.record() if examples else None
+        if data and self._asked and self.command not in _SCORE_NO_ANSWERS:
+            data["notes"] += Trial(self.model, self.budget).notes(self._asked)
         return {
             "format_version": files.FORMAT_VERSION,
             "command": self.command,
             "model": self.model.record(),
-            "data": examples.record() if examples else None,
+            "data": data,
             "options": options,
             "seed": self.seed,
             "versions": {
@@ -261,6 +271,5 @@ class Request:
     def deliver(self, result: R) -> R:
         if self.model.is_grouped and "head" in result.df:
             result.df = add_groups(result.df, self.model)
-        for path in self.outputs:
-            result.save(path)
+        save_all(result, self.outputs)
         return result

@@ -18,7 +18,7 @@ from headscope.engine.metrics import Metric, UsersMetric
 from headscope.engine.precision import PRECISIONS
 from headscope.errors import HeadscopeError, require_choice, require_count, warn
 from headscope.results import files
-from headscope.results.base import Result
+from headscope.results.base import Result, safeguarding
 
 _CPU_PASSES, _GPU_PASSES = 2, 8  # in a unit that is stored or sent
 
@@ -110,5 +110,7 @@ class Job:
             self._sink.put("result", {"parquet": np.frombuffer(contents, np.uint8)})
 
     def deliver(self, result: R) -> R:
-        self.keep(self._request.deliver(result))
+        self._request.deliver(result)
+        with safeguarding(result):
+            self.keep(result)
         return result

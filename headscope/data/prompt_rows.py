@@ -231,7 +231,7 @@ def table_examples(
     notes += example_notes(items, tokenizer, modes["answer"] == "ids")
     if left:
         notes.append(f"columns left unused: {', '.join(map(quoted, left[:8]))}")
-    respelled = _respelled(rows, reader) if answers == "auto" and items[0].answers else {}
+    respelled = _respelled(rows, reader, is_chat) if answers == "auto" and items[0].answers else {}
     summary = f"{source.name}, {counted(len(items), 'prompt')}"
     return Examples(items, summary, details, notes, respelled)
 
@@ -247,10 +247,10 @@ def _check_answered(items: Sequence[Example], name: str) -> None:
         raise HeadscopeError(f"{name} has wrong answers and no right ones; add the column answer")
 
 
-def _respelled(rows: Sequence[Row], reader: _RowReader) -> dict[str, list[Example]]:
+def _respelled(rows: Sequence[Row], reader: _RowReader, is_chat: bool) -> dict[str, list[Example]]:
     """The examples that get tried, under each other `--answers` that can read them."""
     readings = {}
-    for mode in ANSWER_MODES[1:]:
+    for mode in ("ids",) if is_chat else ANSWER_MODES[1:]:  # a template settles the spacing
         other = replace(reader, modes=dict.fromkeys(_ANSWER_FIELDS, mode))
         with contextlib.suppress(HeadscopeError):
             readings[mode] = [other.example(rows[place]) for place in tried_places(len(rows))]

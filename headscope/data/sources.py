@@ -53,7 +53,7 @@ Data: TypeAlias = (
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """The options that say how data is read."""
 
     bos: bool = True
@@ -66,8 +66,8 @@ class Reading:
 
 
 def to_examples(data: Data, tokenizer: Tokenizer, **options: Any) -> Examples:
-    """`options` are those of `Reading`."""
-    how = Reading(**options)
+    """`options` are those of `ReadOptions`."""
+    how = ReadOptions(**options)
     if isinstance(data, Task):
         return data.examples(tokenizer, how.bos)
     stated = type(data) if isinstance(data, AsPrompts | AsText) else None
@@ -107,7 +107,7 @@ def _is_message(record: Record) -> bool:
     return {"role", "content"} <= set(record.columns)
 
 
-def _is_corpus(source: RecordSource, how: Reading) -> bool:
+def _is_corpus(source: RecordSource, how: ReadOptions) -> bool:
     if source.kind == "text":
         return True
     sample = source.sample
@@ -138,7 +138,7 @@ def _bare_prompts(source: RecordSource, tokenizer: Tokenizer, columns: Columns) 
     return prompts
 
 
-def _prompts(source: RecordSource, tokenizer: Tokenizer, how: Reading) -> Examples:
+def _prompts(source: RecordSource, tokenizer: Tokenizer, how: ReadOptions) -> Examples:
     if source.file and source.kind == "text" and source.file.suffix not in (".txt", ".text", ""):
         raise HeadscopeError(
             f"cannot tell the format of {source.name}; end it in {', '.join(BY_SUFFIX)} or .txt"
@@ -152,7 +152,7 @@ def _prompts(source: RecordSource, tokenizer: Tokenizer, how: Reading) -> Exampl
 
 def prompts_to_run(data: Any, tokenizer: Tokenizer, **options: Any) -> tuple[list[Tokens], bool]:
     """For `Model.run`: the prompts alone, and whether `data` was a single one."""
-    how = Reading(**options)
+    how = ReadOptions(**options)
     if isinstance(data, str):
         return encode_prompts([data], tokenizer, how.bos, how.chat), True
     if isinstance(data, Task) or is_file_like(data):

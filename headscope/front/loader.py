@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from headscope.data.tokenizer import Tokenizer
+from headscope.data.tokenizer import Tokenizer, start_token_of
 from headscope.errors import HeadscopeError, first_line, warn
 from headscope.front.model import Model
 from headscope.model.device_trial import require_sound
@@ -171,7 +171,7 @@ def _tokenizer_if_any(source: str) -> Any:
 def _wrap_tokenizer(backend: Any, config: Any) -> Tokenizer:
     if isinstance(backend, str | os.PathLike):
         backend = _read_tokenizer(backend)
-    start = config.bos_token_id if backend is None else backend.bos_token_id
+    start = config.bos_token_id if backend is None else start_token_of(backend)
     if start is not None and not 0 <= start < config.vocab_size:
         start = None
     return Tokenizer(backend, config.vocab_size, config.max_position_embeddings, start)

@@ -9,9 +9,9 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
+from headscope.data.columns import Columns, ColumnsLike
 from headscope.data.examples import Example
-from headscope.data.prompts import as_prompts, encode_prompt
-from headscope.data.sources import Data, Prompt, to_examples
+from headscope.data.sources import Data, Prompt, prompts_to_run, to_examples
 from headscope.data.tokenizer import Tokenizer
 from headscope.data.writing import PathLike
 from headscope.engine.batching import Budget
@@ -193,23 +193,30 @@ class Model:
         return sorted(dict.fromkeys(chosen), key=lambda node: node.order)
 
     @overload
-    def run(self, prompt: str, heads: HeadsLike = ..., *, no_bos: bool = ...) -> Run: ...  # type: ignore[overload-overlap]
+    def run(self, prompt: str, heads: HeadsLike = ..., **options: Any) -> Run: ...
     @overload
-    def run(  # type: ignore[overload-overlap]
-        self, prompt: Sequence[str], heads: HeadsLike = ..., *, no_bos: bool = ...
-    ) -> list[Run]: ...
+    def run(self, prompt: Sequence[str], heads: HeadsLike = ..., **options: Any) -> list[Run]: ...
     @overload
-    def run(self, prompt: Prompt, heads: HeadsLike = ..., *, no_bos: bool = ...) -> Run: ...
-    def run(
-        self, prompt: Prompt | Sequence[str], heads: HeadsLike = (), *, no_bos: bool = False
+    def run(self, prompt: Prompt, heads: HeadsLike = ..., **options: Any) -> Run: ...
+    @overload
+    def run(self, prompt: Data, heads: HeadsLike = ..., **options: Any) -> Any: ...
+    def run(  # type: ignore[misc]
+        self,
+        prompt: Data,
+        heads: HeadsLike = (),
+        *,
+        no_bos: bool = False,
+        chat: bool = False,
+        columns: ColumnsLike | None = None,
     ) -> Run | list[Run]:
-        """Run a prompt (text or token ids), storing the activations of `heads` and no others.
+        """Run a prompt (text, token ids or a chat), storing the activations of `heads` alone.
 
-        A list of prompts gives a list of runs.
+        A list or a table of prompts, or a tokenizer's batch, gives a list of runs.
         """
-        prompts, single = as_prompts(prompt)
+        encoded, single = prompts_to_run(
+            prompt, self.tokenizer, bos=not no_bos, chat=chat, columns=Columns.parse(columns)
+        )
         chosen = [self.find(head) for head in parse_heads(heads)]
-        encoded = [encode_prompt(p, self.tokenizer, not no_bos, "the prompt") for p in prompts]
         for tokens in encoded:
             check_positions(self.edited_nodes, [Example(tokens)])
         runs = [
@@ -220,7 +227,13 @@ class Model:
 
     @torch.no_grad()
     def without(
-        self, heads: HeadsLike, *, mean_over: Data | None = None, no_bos: bool = False
+        self,
+        heads: HeadsLike,
+        *,
+        mean_over: Data | None = None,
+        no_bos: bool = False,
+        chat: bool = False,
+        columns: ColumnsLike | None = None,
     ) -> "Model":
         """A view on the same weights in which some nodes give zero, or their mean over some data.
 
@@ -231,7 +244,9 @@ class Model:
         if not nodes:
             return self
         if mean_over is not None:
-            examples = to_examples(mean_over, self.tokenizer, bos=not no_bos)
+            examples = to_examples(
+                mean_over, self.tokenizer, bos=not no_bos, chat=chat, columns=Columns.parse(columns)
+            )
             loop = Loop.here(self.network, Budget.of(self.network))
             source = Constant(means(loop, examples.items, {node.place for node in nodes}))
             replacement = f"mean over {examples.summary} ({examples.record()['sha256'][:12]})"

@@ -4,7 +4,8 @@ import base64
 import io
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar
 
@@ -168,3 +169,27 @@ class Result(ABC):
         stream = io.BytesIO()
         self._write_figure(stream, "png", dpi=90)
         return for_notebook(self._sheet(SHOWN_ROWS), base64.b64encode(stream.getvalue()).decode())
+
+
+@contextmanager
+def safeguarding(result: Result) -> Iterator[None]:
+    """An error in writing a finished result carries it along, as `.result`."""
+    try:
+        yield
+    except Exception as error:
+        error.result = result  # type: ignore[attr-defined]
+        error.add_note("The finished result is this error's .result.")
+        raise
+
+
+def save_all(result: Result, paths: Iterable[Path]) -> None:
+    """One file that fails does not stop the others."""
+    failures = []
+    with safeguarding(result):
+        for path in paths:
+            try:
+                result.save(path)
+            except HeadscopeError as error:
+                failures.append(error)
+        if failures:
+            raise HeadscopeError("\n".join(map(str, failures))) from failures[0]

@@ -49,9 +49,13 @@ def test_the_assistant_s_last_turn_is_what_is_scored(theirs, tokenizer, template
     with torch.no_grad():
         log_probs = theirs(ids[None]).logits[0].log_softmax(-1)
     (example,) = to_examples(CHAT, model.tokenizer)
-    assert (example.tokens, *example.answers) == (tuple(ids[:start].tolist()), tuple(ids[start:].tolist()))
+    assert (example.tokens, *example.answers) == tuple(
+        tuple(part.tolist()) for part in (ids[:start], ids[start:])
+    )
     scored = log_probs[range(start - 1, len(ids) - 1), ids[start:]]
-    assert hs.ablate(model, CHAT, heads="2.0").baseline == pytest.approx(-scored.sum(), abs=1e-3)
+    assert hs.ablate(model, CHAT, heads="2.0").baseline == pytest.approx(
+        -scored.mean().item(), abs=1e-3
+    )
 
 
 def test_every_way_of_giving_a_chat(chatty, tmp_path):

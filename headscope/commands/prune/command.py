@@ -20,12 +20,13 @@ from headscope.commands.sweeping import Job
 from headscope.data.examples import Examples
 from headscope.data.sources import Data
 from headscope.data.text import SAMPLE, window_count, window_length
-from headscope.data.writing import PathLike, check_folder
+from headscope.data.writing import PathLike
 from headscope.engine.metrics import METRICS, MetricLike, choose_metric
 from headscope.engine.progress import OnProgress, progress_bar, staged
 from headscope.errors import HeadscopeError, is_whole, require_choice, require_count, warn
 from headscope.front.model import Model
 from headscope.model.nodes import Head
+from headscope.results.base import safeguarding
 from headscope.results.pruning import Pruning
 from headscope.weights import export
 from headscope.weights.card import REPAIRS
@@ -82,7 +83,7 @@ def prune(
     request.options |= {} if resume is None else {"resume": resume}
     job = Job(request)
     if save is not None:
-        folder = check_folder(save, force)
+        folder = export.check_replaceable(save, force)
         if resume is not None and Path(resume).expanduser().resolve().is_relative_to(folder):
             raise HeadscopeError(
                 f"--resume {resume} lies in --save {save}; name a folder outside it"
@@ -163,7 +164,8 @@ def prune(
             result = _pruned(pruner, job, run, on_progress)
         try:
             if save is not None:
-                folder = result.model.save(save, dense=dense, force=force)
+                with safeguarding(result):
+                    folder = result.model.save(save, dense=dense, force=force)
                 size = (folder / "model.safetensors").stat().st_size
                 sizes = result.tables["gains"]
                 sizes.loc[sizes["quantity"] == "file_bytes", "after"] = size
