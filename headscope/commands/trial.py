@@ -17,7 +17,8 @@ from headscope.front.model import Model
 _MARGIN = 2.0  # nats by which another spelling must be likelier
 _RESPELLED = 6  # examples on which it is scored
 _CLEAR_PREFERENCE = 0.75  # the share of examples in which an answer beats the wrong one
-_NEAR_MISS = 0.2  # the probability per token of answers that are likely, though never the likeliest
+_LEAST_GAIN = 1.0  # nats by which it beats other examples' answers, on average
+_NEAR_MISS = 0.05  # the probability per token of an answer that is likely, if never the likeliest
 
 
 class Trial:
@@ -30,10 +31,10 @@ class Trial:
             return self._without_answers(examples)
         tried = [examples.items[place] for place in tried_places(len(examples))]
         hits = self._measure(tried, "accuracy") > 0
-        which = "all " * (len(tried) == len(examples) > 1) + counted(len(tried), "example")
+        rest = f" tried, out of {len(examples):,}" * (len(tried) < len(examples))
         note = (
             f"unedited accuracy {hits.mean():.0%}: the answer is the likeliest in {hits.sum()} of "
-            f"{which}{' tried' * (len(tried) < len(examples))}"
+            f"{counted(len(tried), 'example')}{rest}"
         )
         doubts = [self._likelier_spelling(examples, tried, hits)]
         if not doubts[0] and not hits.any():
@@ -50,11 +51,12 @@ class Trial:
         if unused := examples.details.get("unused_columns"):
             warn(
                 f"no answer was recognised in {examples.details['source']}, so the prompts' own "
-                f"loss is scored, and {', '.join(map(quoted, unused[:8]))} left unused; if the "
-                f"answers are there, name them, as in --columns answer={unused[-1][:30]}"
+                f"loss is scored (columns left unused: {', '.join(map(quoted, unused[:8]))}); if "
+                f"one holds the answers, name it, as in --columns answer={unused[-1][:30]}"
             )
-            return ["no answers were recognised: the prompts' own tokens are scored"]
-        return []
+        if examples.details.get("chat"):
+            return ["no answers: the whole chat is scored, with the template's own tokens"]
+        return ["no answers: the prompts' own tokens are scored"] * bool(unused)
 
     def _likelier_spelling(
         self, examples: Examples, tried: Sequence[Example], hits: np.ndarray
@@ -70,9 +72,10 @@ class Trial:
             if gains.mean() >= best:
                 best, shown = gains.mean(), pairs[int(gains.argmax())]
                 decode = self._model.tokenizer.decode
+                ending = decode(self._model.tokenizer.without_start(shown.tokens)[-8:])
                 other, read = (quoted(decode(each[0])) for each in (shown.answers, shown.wrong))
                 doubt = (
-                    f"after {decode(shown.tokens)[-40:]!r} the answer is scored as {read}, but the "
+                    f"after {ending!r} the answer is scored as {read}, but the "
                     f"model expects {other}: that spelling is {best:.1f} nats likelier, on average "
                     f"over {counted(len(pairs), 'example')}; to score it, use --answers {mode}"
                 )
@@ -80,11 +83,18 @@ class Trial:
 
     def _inability(self, examples: Examples, tried: Sequence[Example]) -> str | None:
         """For a model that never makes the answer the likeliest."""
-        if all(example.wrong for example in tried):
-            wins = self._measure(tried, "logit-diff") > 0
-            if wins.mean() >= _CLEAR_PREFERENCE:
+        borrowed = [
+            replace(example, wrong=following.answers)
+            for example, following in zip(tried, [*tried[1:], tried[0]], strict=True)
+            if not set(example.answers) & set(following.answers)
+        ]
+        if pairs := tried if tried[0].wrong else borrowed:
+            gains = self._measure(pairs, "logit-diff")
+            is_clear = bool(tried[0].wrong) or gains.mean() >= _LEAST_GAIN
+            if is_clear and (gains > 0).mean() >= _CLEAR_PREFERENCE:
                 return None
-            evidence = f"prefers it to the wrong one in {wins.sum()}"
+            rival = "the wrong one" if tried[0].wrong else "another example's"
+            evidence = f"prefers it to {rival} in {(gains > 0).sum()}, by {gains.mean():z.1f} nats on average"
         else:
             probability = math.exp(-self._measure(tried, "loss").mean())
             if probability >= _NEAR_MISS:

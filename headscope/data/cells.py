@@ -13,6 +13,7 @@ from headscope.errors import HeadscopeError, warn
 
 _ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+(?:\.\d+)?"""
 _LIST = re.compile(rf"\s*(?:\[|\((?=['\"].*,))\s*(?:(?:{_ITEM})(?:[\s,]+|(?=[\])])))+[\])]\s*")
+_POWER = re.compile(r"\d\.(\d+)[eE]\+(\d\d)")
 _ID = re.compile(r"\s*([0-9]{1,9})(?:\.0+)?\s*")
 
 
@@ -55,7 +56,11 @@ def ids_in(answer: Any, n_tokens: int, what: str) -> Tokens:
     parts = answer if isinstance(answer, list) and answer else [answer]
     ids = []
     for part in parts:
-        number = _ID.fullmatch(text_in(part, what))
+        text = text_in(part, what)
+        # As NumPy writes it; not 1.67E+04, which a spreadsheet has rounded.
+        if (power := _POWER.fullmatch(text)) and len(power[1]) >= int(power[2]):
+            text = str(float(text))
+        number = _ID.fullmatch(text)
         if number is None:
             raise HeadscopeError(
                 f"{what} is {repr(part)[:50]}, which is not a token id; correct it, or choose "

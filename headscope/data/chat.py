@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from headscope.data.tokenizer import Tokenizer
-from headscope.errors import HeadscopeError, first_line
+from headscope.errors import HeadscopeError, first_line, warn
 
 Messages: TypeAlias = list[dict[str, Any]]
+_ROLES = ("system", "user", "assistant", "tool")
 _REPLY = "Xq7ReplyXq7"  # stands in for an answer, to find where the template puts one
 
 
@@ -41,9 +42,13 @@ def _message(message: Any, what: str) -> dict[str, Any]:
         raise HeadscopeError(
             f"{what} has the message {repr(message)[:60]}; give each a role and a content, as text"
         )
+    role = message["role"].strip().lower()
+    if role not in _ROLES:
+        warn(f"{what} has a turn by {role[:30]!r}; most templates know {', '.join(_ROLES)}")
     # A Parquet file gives every message the keys of all the others.
     return {key: value for key, value in message.items() if value is not None} | {
-        "content": content
+        "role": role,
+        "content": content,
     }
 
 

@@ -72,5 +72,5 @@ LAYOUTS = (
     _layout("prompt and completion", answer="completion"),
     # Beside an instruction, `input` is only a part of the prompt.
     _layout("function vectors", prompt="input", answer="output", unless="instruction"),
-    _layout("corpus", prompt="text"),
+    _layout("texts", prompt="text"),
 )

@@ -24,6 +24,7 @@ from headscope.data.tables import FRAME, RecordSource, as_list, within_limit
 from headscope.data.tokenizer import Tokenizer
 from headscope.errors import HeadscopeError, warn
 
+ANSWER_TOKENS = 8192
 _ANSWER_FIELDS = ("answer", "wrong")
 _ID_COLUMNS = {plain(path) for each in LAYOUTS if each.holds_ids for path in each.columns.values()}
 _SLOT = re.compile(r"\{(?:subject)?\}")
@@ -51,6 +52,13 @@ def make_example(
             "one; change one of them"
         )
     longest = max(map(len, [*answers, *wrong]), default=1)
+    # They are fed side by side after the prompt, and attention grows with the square of that.
+    fed = sum(map(len, {answer[:-1] for answer in (*answers, *wrong)}))
+    if fed - longest > ANSWER_TOKENS:
+        raise HeadscopeError(
+            f"{origin} has {len(answers) + len(wrong):,} answers, which take {fed:,} tokens to "
+            f"score, over the limit of {ANSWER_TOKENS:,}; give fewer, or only their first tokens"
+        )
     check_length(len(tokens) + longest - 1, tokenizer, f"{origin}, with its answer,")
     other = corrupt and encode_prompt(corrupt, tokenizer, bos, f"the corrupt prompt in {origin}")
     return Example(tokens, 1, tuple(answers), tuple(wrong), other or None, origin=origin)
@@ -136,8 +144,8 @@ class _RowReader:
         return encode_answers(prompt, texts, self.tokenizer, mode)
 
 
-def _rows(source: RecordSource, assignment: Assignment, unused: dict[str, None]) -> Iterator[Row]:
-    """Blank rows are passed over. The columns that are no field are entered in `unused`."""
+def _rows(source: RecordSource, assignment: Assignment, columns: dict[Any, None]) -> Iterator[Row]:
+    """Blank rows are passed over. Every column that is met is entered in `columns`."""
     paths, seen = assignment.paths, set()
     for record in within_limit(source):
         if record.columns not in seen and record.columns not in ((), (None,)):
@@ -145,10 +153,7 @@ def _rows(source: RecordSource, assignment: Assignment, unused: dict[str, None])
             if not locate(record.columns, paths["prompt"]):
                 place = f"{record.place} of " * (len(seen) > 1)
                 raise no_column("prompt", record, place + source.name)
-            fields = [name for name in paths if name != "subject"]
-            used = {index for name in fields for index, _ in locate(record.columns, paths[name])}
-            names = (str(c).strip() for index, c in enumerate(record.columns) if index not in used)
-            unused |= dict.fromkeys(name for name in names if not _ROW_LABEL.match(name))
+            columns |= dict.fromkeys(record.columns)
         cells = {name: cell_of(record, name, paths[name], source.name) for name in paths}
         if any(value is not None for name, value in cells.items() if name != "subject"):
             yield Row(f"{record.place} of {source.name}", cells)
@@ -187,6 +192,8 @@ def _warn_of_odd_prompts(rows: Sequence[Row]) -> None:
             f"the prompt {quoted(odd)} starts with a space or holds a no-break space; it is run "
             "as it is, with other tokens than the same words typed plainly"
         )
+    if len(rows) > 1 and re.fullmatch(r"(?i)(grand )?(total|sum):?", str(rows[-1].cells["prompt"])):
+        warn(f"{rows[-1].origin} is run as a prompt, and looks like a row of totals")
     slotted = [text for text in _texts(rows) if re.search(r"(?:^|\w )\{\}(?:[ ,']|$)", text)]
     if "subject" not in rows[0].cells and 2 * len(slotted) > len(rows):
         warn(
@@ -204,8 +211,8 @@ def table_examples(
     answers: str,
     chat: bool,
 ) -> Examples:
-    assignment, unused = columns.assign(source.sample, source.name), dict[str, None]()
-    rows = _complete(list(_rows(source, assignment, unused)), source.name)
+    assignment, present = columns.assign(source.sample, source.name), dict[Any, None]()
+    rows = _complete(list(_rows(source, assignment, present)), source.name)
     given = {name: assignment.paths[name] for name in rows[0].cells}
     holds_ids = {name: plain(assignment.chosen.get(name)) in _ID_COLUMNS for name in _ANSWER_FIELDS}
     modes = {
@@ -217,7 +224,9 @@ def table_examples(
     is_chat = chat or chats.is_chat(chats.unspelled(rows[0].cells["prompt"]))
     if not is_chat:
         _warn_of_odd_prompts(rows)
-    left = [name for name in unused if not locate((name,), given.get("subject", ()))]
+    used = tuple(path for paths in given.values() for path in paths)
+    names = (str(column).strip() for column in present if not locate((column,), used))
+    left = [name for name in names if not _ROW_LABEL.match(name)]
     details: dict[str, Any] = {"kind": "prompts", "source": source.name}
     details |= {"chat": True} if is_chat else {}
     details |= {"unused_columns": left[:20]} if left else {}
@@ -225,9 +234,7 @@ def table_examples(
     if chosen := {n: path for n, path in assignment.chosen.items() if n in (*given, "messages")}:
         details["columns"] = chosen
         layout = f" ({assignment.layout.name})" if assignment.layout else ""
-        notes.append(
-            f"columns{layout}: " + ", ".join(f"{k}={v}" for k, v in sorted(chosen.items()))
-        )
+        notes.append(f"columns{layout}: " + ", ".join(f"{k}={v}" for k, v in chosen.items()))
     notes += example_notes(items, tokenizer, modes["answer"] == "ids")
     if left:
         notes.append(f"columns left unused: {', '.join(map(quoted, left[:8]))}")

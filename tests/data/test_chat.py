@@ -64,7 +64,10 @@ def test_every_way_of_giving_a_chat(chatty, tmp_path):
     frame = pd.DataFrame({"prompt": "the first turn again", "messages": [CHAT]})
     frame.to_parquet(tmp_path / "a.parquet")
     frame.to_csv(tmp_path / "a.csv")
-    parts = [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in CHAT]
+    parts = [
+        {"role": turn["role"].title(), "content": [{"type": "text", "text": turn["content"]}]}
+        for turn in CHAT
+    ]
     expected = to_examples(CHAT, chatty.tokenizer).record()["sha256"]
     for data in (
         *([CHAT], [parts], {"messages": CHAT}, frame, pd.read_parquet(tmp_path / "a.parquet")),

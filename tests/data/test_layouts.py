@@ -144,6 +144,7 @@ def test_columns_name_any_field(model, tmp_path):
         ({"prompt": "a", "correct_idx": 700}, {}, "token id 700, outside"),
         ({"prompt": "a", "answer": "the"}, {"answers": "ids"}, "not a token id"),
         ({"prompt": "a", "answer": "b"}, {"answers": "tight"}, "unknown --answers 'tight'"),
+        ({"prompt": "a", "answer": [f"{n:04}x" for n in range(5000)]}, {}, "limit of 8,192"),
         ({"prompt": "a" * 200_000}, {}, "200,000 characters"),
         ({"prompt": "a", "answer": "b" * 200_000}, {}, "200,000 characters"),
     ],
@@ -157,6 +158,9 @@ def test_bad_tables(model, row, options, message):
     ("data", "options", "message"),
     [
         ([{"prompt": "{} is in"}], {}, "--columns subject="),
+        ([{"prompt": "a b"}, {"prompt": "Total"}], {}, "row of totals"),
+        ([{"prompt": "a b", "target": "c"}], {}, "own loss is scored.*--columns answer=target"),
+        ([{"prompt": "a b", "answer": ""}], {}, "own loss is scored"),
         ("a b", {"columns": "prompt=q"}, "--columns prompt=q has no effect"),
         ("a b", {"answers": "exact"}, "--answers has no effect"),
         (None, {"chat": True, "tokens": 128}, "--chat has no effect"),
@@ -178,7 +182,7 @@ def test_answers_settles_the_spelling(model, mode, answer, expected):
 
 
 def test_token_ids_in_any_spelling(model):
-    cells = [300, 300.0, "300", " 300.0", [300, 301], "[300, 301]", [[300, 301], 5]]
+    cells = [300, 300.0, "300", "3.000e+02", [300, 301], "[300, 301]", [[300, 301], 5]]
     examples = read(model, [{"prompt": CLEAN, "answer": cell} for cell in cells], answers="ids")
     assert [example.answers for example in examples] == [
         *[((300,),)] * 4,
