@@ -94,7 +94,8 @@ class Trial:
             if is_clear and (gains > 0).mean() >= _CLEAR_PREFERENCE:
                 return None
             rival = "the wrong one" if tried[0].wrong else "another example's"
-            evidence = f"prefers it to {rival} in {(gains > 0).sum()}, by {gains.mean():z.1f} nats on average"
+            wins, gain = (gains > 0).sum(), gains.mean()
+            evidence = f"prefers it to {rival} in {wins}, by {gain:z.1f} nats on average"
         else:
             probability = math.exp(-self._measure(tried, "loss").mean())
             if probability >= _NEAR_MISS:
