@@ -16,7 +16,7 @@ from headscope.data.chat import is_chat
 from headscope.data.columns import Columns, Record, cell_of, locate, no_column
 from headscope.data.decoding import InputFile, suffix_of
 from headscope.data.examples import counted
-from headscope.data.json_records import has_a_record_a_line, records_in_line
+from headscope.data.json_records import has_a_record_a_line, records_in_lines
 from headscope.data.prompts import unmasked
 from headscope.data.records import BY_SUFFIX
 from headscope.data.sampling import Part, Sample, joined
@@ -104,16 +104,16 @@ class _Texts:
     def _rows(self, numbers: range) -> Iterator[str]:
         return self._joined(row_records((self.source.rows[n] for n in numbers), numbers.start))
 
-    def _line(self, line: bytes, place: str) -> str:
+    def _lines(self, lines: bytes, place: str) -> str:
         assert self.source.file is not None
-        return "".join(self._joined(records_in_line(line, place, self.source.file)))
+        return "".join(self._joined(records_in_lines(lines, place, self.source.file)))
 
     def sample(self, places: Sequence[Fraction], length: int) -> Sample:
         kind, file, rows = self.source.kind, self.source.file, self.source.rows
         if file and kind == "text" and not file.is_packed:
             return sampling.by_bytes(file, places, length)
         if file and kind == "json" and file.has_byte_lines and has_a_record_a_line(file):
-            return sampling.by_lines(file, self._line, places, length)
+            return sampling.by_lines(file, self._lines, places, length)
         parts = [Part(1, self.pieces)]
         if file and kind == "parquet":
             sizes = enumerate(row_groups(file))

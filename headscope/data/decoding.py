@@ -1,8 +1,6 @@
 """A user's file, pipe or open file as bytes or as text, however it is packed and encoded."""
 
-import bz2
 import codecs
-import gzip
 import io
 import lzma
 import os
@@ -10,7 +8,6 @@ import re
 import sys
 import tempfile
 import weakref
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -31,16 +28,16 @@ _CONTROL = re.compile("[\x00-\x08\x0e-\x1f]")
 _PACKED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 
 
-def _open_zstd(path: Path) -> IO[bytes]:
+def _open_with_arrow(codec: str, path: Path) -> IO[bytes]:
     import pyarrow as pa
 
-    return io.BufferedReader(pa.input_stream(str(path), compression="zstd"))
+    return io.BufferedReader(pa.input_stream(str(path), compression=codec), _OPENING)
 
 
 _UNPACKERS: dict[bytes, Callable[[Path], Any]] = {  # by a pattern for the first bytes
-    rb"\x1f\x8b": gzip.open,
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _open_zstd,
-    rb"BZh\d1AY&SY": bz2.open,
+    rb"\x1f\x8b": partial(_open_with_arrow, "gzip"),
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": partial(_open_with_arrow, "zstd"),
+    rb"BZh\d1AY&SY": partial(_open_with_arrow, "bz2"),
     rb"\xfd7zXZ": lzma.open,
 }
 
@@ -52,6 +49,10 @@ def is_file_like(source: object) -> TypeGuard[FileLike]:
 def file_name(source: str | os.PathLike[str]) -> str:
     if source == "":  # as from an unset shell variable; Path would make it the working folder
         raise HeadscopeError("the file name is empty; give a file, a folder or -")
+    if isinstance(source, str) and (len(source) > 1024 or re.search("[\0\n]", source)):
+        raise HeadscopeError(
+            f"{source[:40]!r}… is not a file's name; in Python, pass text itself in a list"
+        )
     return str(Path(source))
 
 
@@ -74,7 +75,7 @@ class InputFile:
             return cls._from_stream(source, name if name and isinstance(name, str) else "the file")
         if os.fspath(source) == "-":
             return cls._from_stream(getattr(sys.stdin, "buffer", sys.stdin), "standard input")
-        file = cls(Path(source).expanduser(), file_name(source))
+        file = cls(Path(name := file_name(source)).expanduser(), name)
         with file._explained():
             if file.path.exists() and not (file.path.is_file() or file.path.is_dir()):
                 with file.path.open("rb") as pipe:
@@ -110,7 +111,7 @@ class InputFile:
             yield
         except FileNotFoundError as error:
             raise HeadscopeError(f"there is no file {self}; check the path") from error
-        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        except (OSError, EOFError, lzma.LZMAError) as error:
             cause = getattr(error, "strerror", None) or f"it is damaged ({first_line(error)})"
             raise HeadscopeError(f"cannot read {self}: {cause}") from error
 
@@ -176,19 +177,21 @@ class InputFile:
     def has_byte_lines(self) -> bool:
         """Whether a line can be found from any offset, by the byte that ends one."""
         is_narrow = self.encoding.startswith(("utf-8", "cp"))
-        return (
-            is_narrow
-            and not self.is_packed
-            and not re.search(rb"\r[^\n]", self.first_bytes(_PIECE))
+        return is_narrow and not re.search(rb"\r[^\n]", self.first_bytes(_PIECE))
+
+    def _binary_error(self) -> HeadscopeError:
+        if self.suffix in (".tar", ".tgz"):
+            return HeadscopeError(f"{self} is an archive; unpack it, and give its folder")
+        return HeadscopeError(
+            f"{self} holds NUL or control bytes, as a binary file does; save it as UTF-8 text"
         )
 
-    def _not_text(self, at: int | None) -> HeadscopeError:
-        if at is None:
-            return HeadscopeError(
-                f"{self} holds NUL or control bytes, as a binary file does; save it as UTF-8 text"
-            )
+    def _encoding_error(self, error: UnicodeDecodeError, end: int | None) -> HeadscopeError:
+        """`end` is the offset at which the bytes of `error` end."""
+        at = "" if end is None else f" at byte {end - len(error.object) + error.start:,}"
+        near = error.object[max(error.start - 20, 0) : error.end + 10]
         return HeadscopeError(
-            f"{self} is not valid {self.encoding.upper()} at byte {at:,}; save it as UTF-8"
+            f"{self} is not valid {self.encoding.upper()}{at}, near {near!r}; save it as UTF-8"
         )
 
     @cached_property
@@ -196,7 +199,7 @@ class InputFile:
         """The start of the text, to tell its format by. A binary file is refused here."""
         text = self.first_bytes(_OPENING).decode(self.encoding, "replace")
         if "\0" in text or len(_CONTROL.findall(text)) > max(4, len(text) / 20):
-            raise self._not_text(None)
+            raise self._binary_error()
         if self.encoding == "cp1252":
             word = re.search(r"[A-Za-z]{0,20}[^\0-\x7f]{1,9}\w{0,20}", text)
             shown = f", as in {word[0]!r}" if word else ""
@@ -212,12 +215,13 @@ class InputFile:
                 text = read(decoded).removeprefix("\ufeff")
                 while text:
                     if "\0" in text:
-                        raise self._not_text(None)
+                        raise self._binary_error()
                     following = read(decoded)
                     yield text if following else text.removesuffix("\x1a")
                     text = following
             except UnicodeDecodeError as error:
-                raise self._not_text(stream.tell() - len(error.object) + error.start) from error
+                end = None if self.is_packed else stream.tell()
+                raise self._encoding_error(error, end) from error
 
     def pieces(self) -> Iterator[str]:
         return self._texts(lambda stream: stream.read(_PIECE))
@@ -248,7 +252,7 @@ class InputFile:
         try:
             text = decoder.decode(whole)
         except UnicodeDecodeError as error:
-            raise self._not_text(offset + len(raw) - len(whole) + error.start) from error
+            raise self._encoding_error(error, offset + len(raw)) from error
         if "\0" in text:
-            raise self._not_text(None)
+            raise self._binary_error()
         return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff").removesuffix("\x1a"))

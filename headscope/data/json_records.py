@@ -59,10 +59,10 @@ def _record(place: str, item: Any, file: InputFile) -> Record:
     return Record.of(place, item)
 
 
-def records_in_line(line: bytes, place: str, file: InputFile) -> list[Record]:
-    """For a line that was sought by its offset, and so has no number."""
+def records_in_lines(lines: bytes, place: str, file: InputFile) -> list[Record]:
+    """For lines that were sought by their offset, and so have no numbers."""
     try:
-        values = list(_values(line.decode(file.encoding), 0, file))
+        values = list(_values(lines.decode(file.encoding), 0, file))
     except ValueError as error:
         raise HeadscopeError(f"{place} of {file} is not valid JSON; correct it") from error
     return [_record(place, value, file) for _, value in values]

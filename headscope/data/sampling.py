@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
+from functools import partial
 from itertools import accumulate, chain, groupby
 from typing import IO, NamedTuple
 
@@ -11,7 +12,7 @@ from headscope.data.decoding import RECORD_LIMIT, InputFile
 SEPARATOR = "\n\n"
 _SPARE_BYTES = 4096
 _FEWEST_MARKS = 64
-_LOOKED_BACK = 1 << 16
+_BLOCK = 1 << 14
 
 
 class Excerpt(NamedTuple):
@@ -72,20 +73,36 @@ def sample_parts(parts: Sequence[Part], places: Sequence[Fraction], length: int)
     return Sample(excerpts, characters * starts[-1] / size)
 
 
-def by_reading(part: Part, places: Sequence[Fraction], length: int) -> Sample:
-    """One pass, which notes an excerpt every so often, and thins the notes when they grow many."""
+def _in_one_pass(
+    stretches: Iterable[tuple[int, Callable[[], str]]], places: Sequence[Fraction], length: int
+) -> Sample:
+    """Notes an excerpt every so often, and thins the notes when they grow many.
+
+    A stretch is its size and a function for its text, which is called only where a note falls.
+    """
     marks: list[str] = []
-    stride, seen, most = length, 0, 2 * max(_FEWEST_MARKS, 2 * len(places))
-    for piece in part.pieces():
-        if marks and len(marks[-1]) < length:
-            marks[-1] += piece[: length - len(marks[-1])]
-        while (start := len(marks) * stride - seen) < len(piece):
-            marks.append(piece[start : start + length])
-            if len(marks) > most:
-                marks, stride = marks[::2], 2 * stride
-        seen += len(piece)
+    stride, most = length, 2 * max(_FEWEST_MARKS, 2 * len(places))
+    seen = size_read = characters = 0
+    for size, read in stretches:
+        is_unfinished = bool(marks) and len(marks[-1]) < length
+        if is_unfinished or len(marks) * stride < seen + size:
+            text = read()
+            size_read, characters = size_read + size, characters + len(text)
+            if is_unfinished:
+                marks[-1] += text[: length - len(marks[-1])]
+            while (offset := len(marks) * stride - seen) < size:
+                start = offset * len(text) // size
+                marks.append(text[start : start + length])
+                if len(marks) > most:
+                    marks, stride = marks[::2], 2 * stride
+        seen += size
     chosen = dict.fromkeys(int(place * len(marks)) for place in places if marks)
-    return Sample([Excerpt(marks[index], len(marks[index]) < length) for index in chosen], seen)
+    excerpts = [Excerpt(marks[index], len(marks[index]) < length) for index in chosen]
+    return Sample(excerpts, seen * characters / max(size_read, 1))
+
+
+def by_reading(part: Part, places: Sequence[Fraction], length: int) -> Sample:
+    return _in_one_pass(((len(piece), piece.__str__) for piece in part.pieces()), places, length)
 
 
 def by_bytes(file: InputFile, places: Sequence[Fraction], length: int) -> Sample:
@@ -103,6 +120,8 @@ def by_lines(
     file: InputFile, text_of: Callable[[bytes, str], str], places: Sequence[Fraction], length: int
 ) -> Sample:
     """Of a record a line. A long record is entered as far in as the place lies in its line."""
+    if file.is_packed:
+        return _in_one_pass(_blocks_of_lines(file, text_of), places, length)
     excerpts, characters, bytes_read = [], 0, 0
 
     def texts_from(stream: IO[bytes], offset: int) -> Iterator[str]:
@@ -124,10 +143,26 @@ def by_lines(
     return Sample(excerpts, file.size * characters / max(bytes_read, 1))
 
 
+def _blocks_of_lines(
+    file: InputFile, text_of: Callable[[bytes, str], str]
+) -> Iterator[tuple[int, Callable[[], str]]]:
+    def text_in(block: bytes, at: int) -> str:
+        text = text_of(block, f"a line after unpacked byte {at:,}")
+        return text and text + SEPARATOR
+
+    at = 0
+    with file.binary() as stream:
+        while block := stream.read(_BLOCK) + stream.readline(RECORD_LIMIT + 1):
+            if len(block) > _BLOCK + RECORD_LIMIT:
+                raise file.too_long("a line")
+            yield len(block), partial(text_in, block, at)
+            at += len(block)
+
+
 def _line_start(stream: IO[bytes], offset: int) -> int:
     end = offset
     while end > max(offset - RECORD_LIMIT - 1, 0):
-        start = stream.seek(max(end - _LOOKED_BACK, 0))
+        start = stream.seek(max(end - _BLOCK, 0))
         if (at := stream.read(end - start).rfind(b"\n")) >= 0:
             return start + at + 1
         end = start

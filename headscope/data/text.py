@@ -110,7 +110,7 @@ def _exceeds(corpus: Corpus, limit: int) -> bool:
 
 def _all_tokens(corpus: Corpus, tokenizer: Tokenizer, bos: bool) -> TokenFile:
     if not any(piece.strip() for piece in pieces_of(corpus.parts)):
-        raise HeadscopeError(f"{corpus.name} is empty; give a file that holds some text")
+        raise HeadscopeError(f"{corpus.name} is empty; give some text")
     try:
         return TokenFile(pieces_of(corpus.parts), tokenizer, bos)
     except OSError as error:

@@ -20,15 +20,20 @@ def _as_code(text: object) -> str:
     return "`` " + printable(str(text)).replace("`", "'") + " ``"
 
 
+def _by_file_name(data: str) -> str:
+    """A summary of data starts with its path, unless it quotes a prompt."""
+    return data if data.startswith(("'", '"')) else _FOLDERS.sub("", data)
+
+
 def without_folders(step: Mapping[str, Any]) -> dict[str, Any]:
     """A step of pruning for others to read: files by their names, and not by the user's paths."""
-    model, data = str(step["model"]), str(step["data"])
+    model = str(step["model"])
     name = model.partition(" (")[0]
     if not _HUB_NAME.fullmatch(name) or Path(name).exists():
         model = _FOLDERS.sub("", re.sub(r"[/\\]+(?= \(|$)", "", model))
-    if not data.startswith(("'", '"')):  # a quoted prompt
-        data = _FOLDERS.sub("", data)
-    return {**step, "model": model, "data": data}
+    effect, on, held_out = str(step["summary"]).partition(" on ")
+    summary = effect + on + _by_file_name(held_out)
+    return {**step, "model": model, "data": _by_file_name(str(step["data"])), "summary": summary}
 
 
 def model_card(record: Mapping[str, Any]) -> str:

@@ -72,10 +72,11 @@ def test_windows_1252_is_read_with_a_warning(model, tmp_path):
         (bytes(5000), "binary"),
         (random.Random(0).randbytes(5000), "binary"),
         (gzip.compress(TEXT.encode())[:-20], "damaged"),
-        (TEXT.encode() + b"\xff", "not valid UTF-8 at byte"),
+        (TEXT.encode() + b"\xff", f"not valid UTF-8 at byte {len(TEXT.encode())}"),
+        (gzip.compress(TEXT.encode() + b"\xff"), "not valid UTF-8, near"),
         ("Съешь ещё этих мягких булок".encode("cp1251"), "not valid UTF-8"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_files_that_are_not_text(model, tmp_path, content, message):
     (tmp_path / "bad.txt").write_bytes(content)
@@ -147,6 +148,7 @@ def test_token_ids_in_any_container(model):
         ([1, 700], {}, "token id 700"),
         ([1, -1], {}, "token id -1"),
         (Path("nowhere.txt"), {}, "no file nowhere.txt"),
+        (None, {"text": "Once upon\na time"}, "pass text itself in a list"),
         (None, {"text": ""}, "file name is empty"),
         (None, {"context": 129}, "--context 129 is longer"),
         (None, {"context": 1}, "--context is 1"),

@@ -81,7 +81,7 @@ def test_a_saved_model_names_files_and_not_folders(folder, tmp_path):
     ],
 )
 def test_hub_names_stay_whole(name, shown):
-    step = {"model": name, "data": "'and/or', 3 tokens"}
+    step = {"model": name, "data": "'and/or', 3 tokens", "summary": "+0.1 on 2 prompts"}
     assert without_folders(step) == {**step, "model": shown}
 
 
