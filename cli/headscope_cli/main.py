@@ -14,10 +14,12 @@ import headscope as hs
 from headscope_cli.data_options import data
 from headscope_cli.options import (
     ByPosition,
+    MeanBy,
     Method,
     Metric,
     Model,
     Nodes,
+    Reference,
     Resume,
     edits,
     loading,
@@ -86,16 +88,24 @@ def _show(result: "hs.Result", json: bool, top: int) -> None:
 def ablate(
     model: Model,
     method: Method = "mean",
-    reference: Annotated[
-        str | None, optional("FILE", "Where means and resamples come from. Default: the examples.")
+    keep: Annotated[
+        list[str] | None,
+        optional("9.9@END,mlp0|FILE", "Ablate all but these, or the set of a saved result."),
     ] = None,
+    members: Annotated[
+        bool, Option(help="With --keep, also measure the set without each member.")
+    ] = True,
+    reference: Reference = None,
+    mean_by: MeanBy = None,
     **options: Any,
 ) -> None:
     """Rank heads, or other nodes, by what the model loses without them.
 
-    With no data option, it runs on a bundled sample text.
+    With --keep, ask whether some heads suffice. With no data option, it runs on a bundled sample
+    text.
     """
-    _run(hs.ablate, model, options, method=method, reference=reference)
+    options |= {"keep": ",".join(keep) if keep else None, "members": members}
+    _run(hs.ablate, model, options, method=method, reference=reference, mean_by=mean_by)
 
 
 @app.command(epilog="Example: headscope patch gpt2 --task ioi --to logits")

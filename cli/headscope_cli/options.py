@@ -29,6 +29,24 @@ Method = Annotated[
 ]
 
 
+Reference = Annotated[
+    str | None,
+    optional(
+        "FILE|corrupt|clean",
+        "Where means and resamples come from. Default: clean, the examples themselves; for a set "
+        "that is kept, their corrupt prompts.",
+    ),
+]
+MeanBy = Annotated[
+    str | None,
+    optional(
+        "pooled|position",
+        "One mean for all positions, or one for each position of each template. Default: pooled; "
+        "with --keep, position.",
+    ),
+]
+
+
 Nodes = Annotated[
     list[str] | None,
     optional(
@@ -40,12 +58,14 @@ ByPosition = Annotated[bool, Option("--by-position", help="Give a row for each p
 
 def edits(
     nodes: Nodes = None,
-    position: Annotated[str | None, optional("END|3|-1", "Edit at this position alone.")] = None,
+    position: Annotated[
+        str | None, optional("END|S1+1|3|-1", "Edit at this position alone.")
+    ] = None,
     by_position: ByPosition = False,
     together: Annotated[
         bool, Option("--together", help="Edit the chosen nodes at once, beside random sets.")
     ] = False,
-    controls: Annotated[int, Option(metavar="N", help="Random sets for --together.")] = 10,
+    controls: Annotated[int, Option(metavar="N", help="Random sets beside a set.")] = 10,
     metric: Metric = None,
     estimate: Annotated[
         bool, Option("--estimate", help="Estimate every effect from a few backward passes.")

@@ -7,6 +7,9 @@ import torch
 
 from headscope.commands.detect.role_cache import main_roles
 from headscope.commands.effects import Sweeper
+from headscope.commands.keeping import Circuit, KeepLike, KeepList
+from headscope.commands.kept import worst_examples
+from headscope.commands.pool import check_mean_by, choose_reference, warn_of_pooling
 from headscope.commands.request import ModelLike, Request
 from headscope.commands.sweeping import Job, SweepOptions
 from headscope.commands.variants import CONTROLS, Selection, chosen_nodes, position_tokens
@@ -14,7 +17,7 @@ from headscope.data.sources import Data
 from headscope.data.text import SAMPLE
 from headscope.engine.experiment import Experiment
 from headscope.engine.metrics import MetricLike, choose_metric
-from headscope.engine.replacements import METHODS, Resample, replacement_for
+from headscope.engine.replacements import METHODS, Resample
 from headscope.errors import HeadscopeError, require_choice, warn
 from headscope.model.nodes import HeadsLike
 from headscope.results.effects import Effects
@@ -27,13 +30,16 @@ def ablate(
     data: Data | None = None,
     *,
     nodes: HeadsLike | None = None,
+    keep: KeepLike | None = None,
     method: str = "mean",
     metric: MetricLike | None = None,
     position: int | str | None = None,
     by_position: bool = False,
     together: bool = False,
     controls: int = CONTROLS,
+    members: bool = True,
     reference: Data | None = None,
+    mean_by: str | None = None,
     estimate: bool = False,
     verify: int = 0,
     **options: Unpack[SweepOptions],
@@ -44,49 +50,69 @@ def ablate(
         model: a `Model`, or anything that `load` takes.
         data: prompts, token ids, a DataFrame, a task or a `Path`; by default a bundled sample.
         nodes: what to edit, such as `"mlp,9.9@END"`; by default, heads.
+        keep: ablate every head but these, such as `"9.9@END,5.5@S2"`, and give the share of the
+            metric that is kept. MLPs stay unless one is named. A result of `prune` or `trace`,
+            or its file, stands for its set.
         method: what replaces an output: `mean`, `zero` or `resample`.
         metric: `loss`, `kl`, `logit-diff`, `prob-diff`, `accuracy`, or a function of one
             example's `(logits, tokens)` that returns a number.
         position: edit at this position alone: a name, or a number.
         by_position: one row per node and position, named where the data names positions.
         together: remove the chosen nodes at once, beside `controls` random sets of that size.
-        reference: the data that means and resamples come from; by default the examples.
-            A lone string is a file name.
+        members: with `keep`, also measure the set without each of its members.
+        reference: the data that means and resamples come from: `"clean"` for the examples (the
+            default), `"corrupt"` for their corrupt prompts (the default with `keep`, where there
+            are any), or other data. Any other lone string is a file name.
+        mean_by: `pooled` over positions (the default), or by `position` within each template (the
+            default with `keep`, where prompts share templates). It confines donors likewise.
         estimate: score all nodes from a few backward passes, not one pass each.
         verify: estimate, then rerun this many of the top rows exactly.
         options: `layer`, `heads`, `tokens`, `seed`, `resume`, `ray`, `dry_run` and the rest.
     """
     require_choice("method", method, METHODS)
-    selection = Selection(nodes, position, by_position, together, controls)
-    if together and (estimate or verify):
-        raise HeadscopeError("estimates are for single heads; drop --estimate or --together")
+    check_mean_by(mean_by)
+    keeps = keep is not None
+    selection = Selection(nodes, position, by_position, together, controls, keeps)
+    if (together or keeps) and (estimate or verify):
+        other = "--keep" if keeps else "--together"
+        raise HeadscopeError(f"estimates are for single heads; drop --estimate or {other}")
+    if not (members or keeps):
+        warn("--no-members has no effect here; it goes with --keep")
     request = Request("ablate", model, data, options, SweepOptions)
-    job = Job(request)
+    job, listed = Job(request), None if keep is None else KeepList.of(keep)
     sweeper = Sweeper(request.progress, request.seed, estimate, verify, job.is_plain)
     chosen = chosen_nodes(request, nodes)
-    pool = examples = request.examples(SAMPLE)
-    if reference is not None and method == "zero":
-        warn("--reference has no effect here; it goes with --method mean or resample")
-    elif reference is not None:
-        pool = request.reference(reference)
-    scoring = choose_metric(metric, examples.items)
-    edits, labels = selection.variants(request, chosen, examples.items, scoring)
-    replacement = replacement_for(method, examples, pool, request.seed)
+    circuit = listed and Circuit.of(request, listed, chosen, nodes is not None)
+    source = choose_reference(request, request.examples(SAMPLE), method, reference, mean_by, keeps)
+    examples, scoring = source.examples, choose_metric(metric, source.examples.items)
+    if circuit:
+        edits, labels = circuit.variants(selection, examples.items, scoring, request.seed, members)
+    else:
+        edits, labels = selection.variants(request, chosen, examples.items, scoring)
+    if together and not keeps and method == "mean" and mean_by is None:
+        warn_of_pooling(request.model, edits[0].nodes, examples)
+    replacement = source.replacement(method, request.seed)
     experiment = Experiment(examples.items, scoring, edits, replacement, with_kl=True)
     sweeper.check(experiment)
     settings = {"method": method, "metric": scoring.name, "controls": selection.controls}
+    settings |= {"mean_by": source.mean_by, "keep": circuit and (labels["nodes"][0] or ["embed"])}
+    settings |= {"no_members": keeps and not members}
     run = request.record(examples, **settings, **selection.record(chosen), **sweeper.record())
-    run["reference"] = None if pool is examples else pool.record()
+    run["reference"] = source.record()
+    if circuit:
+        run["scope"] = circuit.record()
     if by_position:
         run["position_tokens"] = position_tokens(request.model, examples.items)
     with job.loop(run, scoring, examples) as loop:
         if job.is_dry:
             return sweeper.forecast(loop, experiment, run)
-        if not together and loop.runner is None:  # a cluster's driver may be too small for this
+        if not (together or keeps or loop.runner):  # a cluster's driver may be too small for this
             run["roles"] = main_roles(request.model, chosen, request.progress)
-        result = sweeper.effects(loop, experiment, labels, run)
+        result = (sweeper.sufficiency if keeps else sweeper.effects)(loop, experiment, labels, run)
+        measured = result.per_example["example"].to_numpy()
         if isinstance(replacement, Resample):
-            result.per_example["donor"] = np.array(replacement.donors)[
-                result.per_example["example"]
-            ]
+            result.per_example["donor"] = np.array(replacement.donors)[measured]
+        result.per_example["example"] = np.array(source.numbers)[measured]
+        if keeps:
+            result.tables["worst"] = worst_examples(result, examples.items, request.model.tokenizer)
         return job.deliver(result)

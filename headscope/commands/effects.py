@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from headscope.commands.kept import sufficiency
+from headscope.engine.circuit import within_circuit
 from headscope.engine.estimates import estimated
 from headscope.engine.experiment import Experiment
 from headscope.engine.intervals import mean_interval
@@ -23,6 +25,7 @@ from headscope.model.rows import Bools, slot_of
 from headscope.results.effects import Effects
 from headscope.results.forecast import Forecast
 from headscope.results.rows import label_rows, per_example_rows, set_column
+from headscope.results.sufficiency import Sufficiency
 
 if TYPE_CHECKING:
     from headscope.jobs.store import Store
@@ -35,6 +38,10 @@ class _Form(NamedTuple):
     is_kl: bool
     with_kl: bool
     has_gap: bool
+
+    def store(self, loop: Loop, present: Bools) -> None:
+        as_bytes = np.frombuffer(json.dumps(self._asdict()).encode(), np.uint8)
+        loop.sink.put("form", {"json": as_bytes, "present": present})
 
 
 @dataclass(frozen=True)
@@ -84,8 +91,7 @@ class Sweeper:
         """One row per variant, named by `labels`."""
         replacement, present = experiment.replacement, _present(experiment)
         form = _Form(labels, experiment.metric.is_kl, experiment.with_kl, replacement.has_gap)
-        as_bytes = np.frombuffer(json.dumps(form._asdict()).encode(), np.uint8)
-        loop.sink.put("form", {"json": as_bytes, "present": present})
+        form.store(loop, present)
         first_loop, first = self._first_stage(loop, experiment)
         with progress_bar("Estimating" if self.estimate else "Sweeping", self.progress) as bar:
             sums = sweep(first_loop, first, self._method, "sweep", bar)
@@ -108,6 +114,22 @@ class Sweeper:
         if len(top):
             result.tables["verification"] = _verification(result.df[result.df["exact"]])
         return result
+
+    def sufficiency(
+        self,
+        loop: Loop,
+        experiment: Experiment,
+        labels: Mapping[str, Sequence[Any]],
+        run: dict[str, Any],
+    ) -> Sufficiency:
+        """The variants are the sets that `labels` names, then the first one's members."""
+        everyone = np.ones((len(experiment.variants), len(experiment.examples)), bool)
+        _Form(labels, experiment.metric.is_kl, True, False).store(loop, everyone)
+        prepared, sets = self._prepared(loop, experiment), labels["nodes"]
+        with progress_bar("Sweeping", self.progress) as bar:
+            sums = sweep(loop, prepared, partial(within_circuit, n_sets=len(sets)), "sweep", bar)
+        run["precision"] = precision_record(loop, sums)
+        return sufficiency(sets, sums, run)
 
     def _first_stage(self, loop: Loop, experiment: Experiment) -> tuple[Loop, Experiment]:
         if not (self.estimate and self.is_plain):
@@ -146,7 +168,10 @@ def unfinished(store: "Store") -> Effects:
     sums = Sums.of(store.every("sweep-"), *stored["present"].shape)
     share = int(100 * sums.done.mean())
     run = {**store.manifest["run"], "partial": f"{share}% of the sweep is done"}
-    result = _result(_Form(**json.loads(stored["json"].tobytes())), stored["present"], sums, run)
+    form = _Form(**json.loads(stored["json"].tobytes()))
+    if run["options"].get("keep"):
+        return sufficiency(form.labels["nodes"], sums, run)
+    result = _result(form, stored["present"], sums, run)
     if run["options"]["estimate"]:
         result.df["exact"] = False
     return result

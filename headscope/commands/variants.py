@@ -16,7 +16,7 @@ from headscope.front.model import Model
 from headscope.model.edits import Edit
 from headscope.model.nodes import HeadsLike, Node, Site, parse_position
 from headscope.model.rows import check_positions, slot_of
-from headscope.results.rows import node_columns
+from headscope.results.rows import node_columns, node_names
 
 CONTROLS = 10
 T = TypeVar("T", bound=tuple[int, ...])
@@ -52,9 +52,9 @@ def with_controls(
         layer, head = others[turn % len(others)][index]
         return replace(node, layer=layer, head=None if node.head is None else head)
 
-    turns = range(max(map(len, drawn.values())))
+    turns = range(max(map(len, drawn.values()), default=0))
     sets = [tuple(nodes), *(tuple(swapped(node, turn) for node in nodes) for turn in turns)]
-    names = [list(dict.fromkeys(node_columns(members, True)["node"])) for members in sets]
+    names = [list(dict.fromkeys(node_names(members))) for members in sets]
     return Variants([*map(Edit, sets)], {"nodes" if as_nodes else "heads": names})
 
 
@@ -99,7 +99,8 @@ def every_position(examples: Sequence[Example], length: int) -> Sequence[int | s
     if len({len(example.tokens) for example in examples}) > 1:
         warn(
             "the prompts differ in length, so a position is a different word in each; positions "
-            "count from the start, and shorter prompts are left out of later ones"
+            "count from the start, and shorter prompts are left out of later ones. To line them "
+            "up, name positions in at_NAME columns, or use --position END"
         )
     return range(length)
 
@@ -120,15 +121,16 @@ class Selection:
     by_position: bool
     together: bool
     controls: int
+    keeps: bool = False  # the set is of what stays
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "controls", require_count("--controls", self.controls, least=0))
         if self.position is not None:
             object.__setattr__(self, "position", parse_position(self.position))
-        if self.controls != CONTROLS and not self.together:
-            warn("--controls has no effect here; it goes with --together")
-        if self.by_position and (self.together or self.position is not None):
-            other = "--together" if self.together else "--position"
+        if self.controls != CONTROLS and not (self.together or self.keeps):
+            warn("--controls has no effect here; it goes with --together or --keep")
+        if self.by_position and (self.together or self.keeps or self.position is not None):
+            other = "--keep" if self.keeps else "--together" if self.together else "--position"
             raise HeadscopeError(
                 f"--by-position has a row for each node and position; drop {other}"
             )
@@ -155,7 +157,7 @@ class Selection:
         if placed and (self.by_position or self.position is not None):
             option = "--by-position" if self.by_position else "--position"
             raise HeadscopeError(f"{placed} has a position of its own; drop that, or {option}")
-        _check_fed(
+        check_fed(
             [node.at(self.position) if not placed else node for node in nodes], examples, metric
         )
         nodes = [
@@ -180,7 +182,7 @@ class Selection:
         return Variants(edits, labels)
 
 
-def _check_fed(nodes: Sequence[Node], examples: Sequence[Example], metric: Metric) -> None:
+def check_fed(nodes: Sequence[Node], examples: Sequence[Example], metric: Metric) -> None:
     check_positions(nodes, examples)
     for position, node in {node.position: node for node in nodes}.items():
         if position is not None and not any(

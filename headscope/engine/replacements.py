@@ -4,15 +4,15 @@ import copy
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from headscope.data.examples import Example, Examples, Tokens, digest_of
+from headscope.data.examples import Example, Examples, OnDemand, Tokens, digest_of
 from headscope.engine.loop import Loop, Worker
-from headscope.engine.means import means, part_of_means, position_counts
+from headscope.engine.means import means, means_by_position, part_of_means, position_counts
 from headscope.engine.progress import OnProgress, silent
 from headscope.errors import HeadscopeError
 from headscope.model.attention import pattern_of
@@ -21,6 +21,7 @@ from headscope.model.edits import Constant, Source
 from headscope.model.network import Cache
 from headscope.model.nodes import Place
 from headscope.model.rows import Batch, Ints, Rows
+from headscope.model.templates import ByPosition, by_template
 
 METHODS = ("mean", "zero", "resample")
 
@@ -53,9 +54,9 @@ class Replacement(ABC):
 
 @dataclass(frozen=True)
 class Fixed(Replacement):
-    """The same for every example: zero, or means that are known."""
+    """Values that need no pass: zero, or means that are known."""
 
-    source: Constant | None = None
+    source: Source | None = None
 
     def supply(
         self, worker: Worker, shard: Sequence[int], scored: Rows, places: Collection[Place]
@@ -92,6 +93,40 @@ class Mean(Replacement):
             return Constant({place: part_of_means(x.detach(), rows, counts)})(place, x, rows)
 
         return Supply(source)
+
+
+@dataclass(frozen=True)
+class MeanByPosition(Mean):
+    """For each position, over the reference examples of the same template."""
+
+    examples: Sequence[Example] = ()  # that the means are for
+
+    def prepared(
+        self, loop: Loop, places: Collection[Place], on_progress: OnProgress = silent
+    ) -> Fixed:
+        groups = by_template(self.reference)
+        needed = [index for template in by_template(self.examples) for index in groups[template]]
+        reference = OnDemand(self.reference.__getitem__, needed)
+        source = means_by_position(loop, reference, places, on_progress)
+        return _KnownByPosition(source, self.examples)
+
+    def for_examples(self, indices: Sequence[int]) -> Replacement:
+        return replace(self, examples=[self.examples[index] for index in indices])
+
+    def reads_the_pass(self, shard: Sequence[int]) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class _KnownByPosition(Fixed):
+    """A part holds only the means of its own templates, since it may be sent far."""
+
+    source: ByPosition
+    examples: Sequence[Example] = ()
+
+    def for_examples(self, indices: Sequence[int]) -> Replacement:
+        templates = by_template(self.examples[index] for index in indices)
+        return Fixed(ByPosition({template: self.source.values[template] for template in templates}))
 
 
 @dataclass(frozen=True)
@@ -158,10 +193,24 @@ class Corrupt(Replacement):
         return Supply(source, first_change, network.final_norm(residual))
 
 
-def replacement_for(method: str, examples: Examples, reference: Examples, seed: int) -> Replacement:
-    if method == "resample":
+def replacement_for(
+    method: str, examples: Examples, reference: Examples, seed: int, by_position: bool = False
+) -> Replacement:
+    """With `by_position`, `reference` must hold every example's template."""
+    if method == "zero":
+        return ZERO
+    if method == "mean" and by_position:
+        return MeanByPosition(reference.items, examples=examples.items)
+    if method == "mean":
+        return Mean(reference.items)
+    if not by_position:
         return Resample(reference.items, choose_donors(examples.prompts, reference.prompts, seed))
-    return Mean(reference.items) if method == "mean" else ZERO
+    donors, pools = np.zeros(len(examples), np.int64), by_template(reference)
+    for template, indices in by_template(examples).items():
+        prompts = OnDemand(examples.prompts.__getitem__, indices)
+        pool = OnDemand(reference.prompts.__getitem__, pools[template])
+        donors[indices] = np.array(pools[template])[choose_donors(prompts, pool, seed)]
+    return Resample(reference.items, donors.tolist())
 
 
 def choose_donors(prompts: Sequence[Tokens], pool: Sequence[Tokens], seed: int) -> list[int]:

@@ -44,6 +44,7 @@ class Edit:
     nodes: tuple[Node, ...]
     keep: float | Tensor = 0.0  # a tensor broadcasts against [batch, pos, head]
     source: Source | None = None  # None is zero
+    spared: tuple[Node, ...] = ()  # these stay as they are, although `nodes` covers them
 
     @cached_property
     def places(self) -> dict[Place, list[Node]]:
@@ -67,9 +68,13 @@ def keep_of(edits: Sequence[Edit], place: Place, heads: Sequence[int], rows: Row
     width, batch = len(heads) if place[1] in HEAD_SITES else 1, rows.batch
     chosen = np.zeros((len(edits), rows.count, width), bool)
     for mask, edit in zip(chosen, edits, strict=True):
-        for node in edit.places.get(place, ()):
-            cells = slice(None) if node.position is None else rows.at(node.position)
-            mask[cells, slice(None) if node.head is None else heads.index(node.head)] = True
+        spared = [node for node in edit.spared if node.place == place]
+        for nodes, is_edited in ((edit.places.get(place, []), True), (spared, False)):
+            for node in nodes:
+                cells = slice(None) if node.position is None else rows.at(node.position)
+                mask[cells, slice(None) if node.head is None else heads.index(node.head)] = (
+                    is_edited
+                )
     if isinstance(gate := edits[0].keep, Tensor):
         keep = gate.expand(batch.size, batch.width, width).flatten(0, 1).index_select(0, rows.cells)
     else:

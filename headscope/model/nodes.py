@@ -20,6 +20,7 @@ KINDS = ("heads", "mlp", "attn", "resid")
 
 _HEAD = re.compile(r"a?(\d{1,6})\.h?(\d{1,6})|L(\d{1,6})\.?H(\d{1,6})", re.IGNORECASE)
 _WHOLE_LAYER = re.compile(r"(mlp|m|attn|resid)(\d{1,6})")
+_NAMED_POSITION = re.compile(r"(\w+)([+-]\d{1,9})?")
 _LAYERS = re.compile(r"(\d{1,6})(?:\s*[-–]\s*(\d{1,6}))?")
 
 
@@ -138,12 +139,21 @@ def _parts(value: HeadsLike) -> Iterable[object]:
 def parse_position(value: object) -> int | str:
     if is_whole(value) or re.fullmatch(r"-?\d{1,9}", str(value)):
         return int(str(value))
-    if isinstance(value, str) and re.fullmatch(r"\w+", value):
+    if isinstance(value, str) and _NAMED_POSITION.fullmatch(value):
         return value
     raise HeadscopeError(
-        f"cannot read {value!r} as a position; write a name like END, 3 for the third token after "
-        "the start token, or -1 for the prompt's last"
+        f"cannot read {value!r} as a position; write a name like END, S1+1 for the token after S1, "
+        "3 for the third token after the start token, or -1 for the prompt's last"
     )
+
+
+def name_and_offset(position: str) -> tuple[str, int]:
+    """
+    >>> name_and_offset("S1+1")
+    ('S1', 1)
+    """
+    match = _NAMED_POSITION.fullmatch(position)
+    return (match[1], int(match[2] or 0)) if match else (position, 0)
 
 
 def _parse_node(name: object) -> Node | str:

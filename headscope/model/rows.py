@@ -17,7 +17,7 @@ from torch import Tensor
 from headscope.data.examples import Example, Tokens
 from headscope.errors import HeadscopeError
 from headscope.model.devices import send
-from headscope.model.nodes import Node
+from headscope.model.nodes import Node, name_and_offset
 
 Ints: TypeAlias = NDArray[np.int64]
 Bools: TypeAlias = NDArray[np.bool_]
@@ -28,13 +28,13 @@ def slot_of(position: int | str, example: Example) -> int:
     length = len(example.tokens)
     if isinstance(position, int):
         return position % length if -length <= position < length else -1
-    named = {**example.named, "END": length - 1}
-    if position not in named:
+    named, (name, offset) = {**example.named, "END": length - 1}, name_and_offset(position)
+    if name not in named:
         raise HeadscopeError(
-            f"{example.origin or 'the data'} has no position named {position}; use one of "
-            f"{', '.join(named)}, or a number"
+            f"{example.origin or 'the data'} has no position named {name}; use one of "
+            f"{', '.join(named)}, or a number, or give a prompt file with a column at_{name}"
         )
-    return named[position]
+    return named[name] + offset if 0 <= named[name] + offset < length else -1
 
 
 def check_positions(nodes: Iterable[Node], examples: Sequence[Example]) -> None:

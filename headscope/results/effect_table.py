@@ -1,9 +1,11 @@
 """The printed table of effects with intervals."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import pandas as pd
 
+from headscope.data.examples import counted
 from headscope.results.rows import set_column
 from headscope.results.sheet import Bar, Table, bars, digits_for, number, with_groups
 
@@ -20,6 +22,24 @@ def interval_notes(rows: pd.DataFrame) -> list[str]:
     return [f"{_HOLDS_ZERO} the 95% interval over examples holds zero"] * bool(
         _holds_zero(rows).any()
     )
+
+
+def reference_facts(run: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Where the values that replace a node came from."""
+    reference, mean_by = run.get("reference"), run["options"].get("mean_by")
+    if mean_by is None:
+        return [("reference", reference["summary"])] if reference else []
+    source = reference["summary"] if reference else "the examples themselves"
+    is_resampled = run["options"]["method"] == "resample"
+    if not (reference and mean_by == "position"):
+        how = "from any prompt" if is_resampled else "pooled over positions"
+    else:
+        noun = "template" if reference["grouped_by"] == "template" else "length"
+        sizes = " to ".join(dict.fromkeys(map(str, reference["group_sizes"])))
+        how = (
+            f"by position, within each {noun} ({counted(reference['groups'], 'group')} of {sizes})"
+        )
+    return [("reference", source), ("donors" if is_resampled else "means", how)]
 
 
 def effect_table(

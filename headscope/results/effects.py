@@ -15,6 +15,7 @@ from headscope.results.effect_table import (
     control_verdict,
     effect_table,
     interval_notes,
+    reference_facts,
 )
 from headscope.results.rows import row_names, set_column
 from headscope.results.sheet import Sheet, number
@@ -33,7 +34,7 @@ class Effects(Result):
     def controls(self) -> pd.DataFrame:
         """With `together`: random sets of the same size, removed in the same way."""
         if "controls" not in self.tables:
-            raise HeadscopeError("only a result made with together=True has controls")
+            raise HeadscopeError("only a result made with together=True or keep= has controls")
         return self.tables["controls"]
 
     @property
@@ -67,6 +68,7 @@ class Effects(Result):
             names, shown = beside_controls(self.df, self.controls)
             sheet.tables.append(effect_table(f"<{members}", names, shown))
             sheet.notes.append(control_verdict(self.df, self.controls))
+            sheet.notes += self._keep_note(members)
         else:
             shown = self.ranked().head(rows)
             names, roles = row_names(shown), self.run.get("roles")
@@ -94,6 +96,17 @@ class Effects(Result):
         sheet.notes += interval_notes(shown) + self._estimate_notes() + self._more(len(shown))
         return sheet
 
+    def _keep_note(self, members: str) -> list[str]:
+        """Ablating most heads is meant as a test of the others, where less effect is better."""
+        heads = {name.partition("@")[0] for name in self.df[members][0] if name[0].isdigit()}
+        left = self.run["model"]["heads"] - len(heads)
+        if self.run["command"] != "ablate" or not 0 < left < len(heads):
+            return []
+        return [
+            f"a small effect speaks for the {counted(left, 'head')} left; --keep asks directly "
+            "whether they suffice"
+        ]
+
     def _precision(self) -> list[tuple[str, str]]:
         used, asked = self.run.get("precision"), self.run["options"].get("precision")
         if not used or not asked:
@@ -113,10 +126,8 @@ class Effects(Result):
     def _baselines(self) -> list[tuple[str, str]]:
         unit = METRICS[self._metric].unit if self._metric in METRICS else ""
         baseline = f"{self._metric} {number(self.baseline)} {unit}".rstrip()
-        if reference := self.run.get("reference"):
-            return [("reference", reference["summary"]), ("baseline", baseline)]
         if "gap" not in self.tables:
-            return [("baseline", baseline)]
+            return [*reference_facts(self.run), ("baseline", baseline)]
         ran, donor = (
             ("corrupt", "clean") if self.run["options"]["restore"] else ("clean", "corrupt")
         )

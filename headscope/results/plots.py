@@ -11,6 +11,7 @@ import seaborn as sns
 from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 
 from headscope.data.tokenizer import printable
 from headscope.errors import HeadscopeError
@@ -150,6 +151,13 @@ def ranked_bars(
     ax.locator_params(axis="x", nbins=6)
     sns.despine(ax=ax, left=True)
     ax.tick_params(axis="y", length=0)
+
+
+def as_shares(ax: Axes, mark: float) -> None:
+    """Bars are shares of the whole model, which gets a line, as does `mark`."""
+    ax.xaxis.set_major_formatter(PercentFormatter(1))
+    ax.axvline(1, color="#222222", linewidth=0.6)
+    ax.axvline(mark, color="#222222", linewidth=0.6, linestyle=":")
 
 
 def curves(

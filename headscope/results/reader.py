@@ -14,6 +14,7 @@ from headscope.results.forecast import Forecast
 from headscope.results.lens import Lens
 from headscope.results.parity import Parity
 from headscope.results.pruning import Pruning
+from headscope.results.sufficiency import Sufficiency
 
 _BY_COMMAND: dict[str, type[Result]] = {
     "ablate": Effects,
@@ -39,5 +40,7 @@ def read_file(path: Path, parquet: bytes | None = None) -> Result:
         )
     if contents.run.get("dry_run"):
         return Forecast(*contents)
+    if command == "ablate" and "kept" in contents.rows:
+        return Sufficiency(*contents)
     is_composition = command == "circuits" and "into" in contents.rows
     return (Composition if is_composition else _BY_COMMAND[command])(*contents)

@@ -1,5 +1,6 @@
 """The shapes that results' tables share."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,15 +11,27 @@ from headscope.engine.intervals import Floats
 from headscope.front.model import Model
 from headscope.model.nodes import Head, Node
 
+_LINE = 64
+
 
 def head_columns(heads: Sequence[Head]) -> dict[str, list[int]]:
     return {"layer": [head.layer for head in heads], "head": [head.head for head in heads]}
 
 
+def node_names(nodes: Sequence[Node]) -> list[str]:
+    return [str(n.name if n.position is None else f"{n.name}@{n.position}") for n in nodes]
+
+
+def as_option(names: Sequence[str]) -> str:
+    """A list to paste after `--keep`. A long one gets a space wherever a line may end."""
+    lines = textwrap.wrap(" ".join(names), _LINE, break_on_hyphens=False, break_long_words=False)
+    text = ", ".join(line.replace(" ", ",") for line in lines)
+    return f'"{text}"' if len(lines) > 1 else text or "embed"
+
+
 def node_columns(nodes: Sequence[Node], as_nodes: bool) -> dict[str, list[Any]]:
     """`layer` and `head`; `node` before them if asked for, and `site` if heads have several."""
-    names = [str(n.name if n.position is None else f"{n.name}@{n.position}") for n in nodes]
-    columns: dict[str, list[Any]] = {"node": names} if as_nodes else {}
+    columns: dict[str, list[Any]] = {"node": node_names(nodes)} if as_nodes else {}
     columns["layer"] = [None if node.site == "embed" else node.layer for node in nodes]
     columns["head"] = [node.head for node in nodes]
     sites = ["out" if node.head is None else node.site for node in nodes]
