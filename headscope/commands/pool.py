@@ -136,7 +136,11 @@ def _pool(request: Request, examples: Examples, reference: Data | None) -> Examp
 
 def _grouped_alike(examples: Examples, pool: Examples) -> tuple[Examples, Examples]:
     """Where only one of the two names its templates, both go by length."""
-
+    if len({any(e.template for e in each) for each in (examples, pool)}) == 1:
+        return examples, pool
+    examples, pool = (
+        replace(each, items=[replace(e, template=None) for e in each]) for each in (examples, pool)
+    )
     return examples, pool
 
 

@@ -105,8 +105,14 @@ def every_position(examples: Sequence[Example], length: int) -> Sequence[int | s
     return range(length)
 
 
-def position_tokens(model: Model, examples: Sequence[Example]) -> list[str]:
-    """The longest example's tokens, for an axis. An ellipsis marks where others differ."""
+def position_tokens(model: Model, examples: Sequence[Example]) -> list[str] | dict[str, str]:
+    """One example's token at each position, for an axis. An ellipsis marks where others differ."""
+    if named := examples[0].named:
+        labels = model.tokenizer.labels(examples[0].tokens)
+        return {
+            name: labels[slot] + "…" * (len({e.tokens[e.named[name]] for e in examples}) > 1)
+            for name, slot in named.items()
+        }
     longest = max(examples, key=lambda example: len(example.tokens)).tokens
     varies = {i for e in examples for i, token in enumerate(e.tokens) if token != longest[i]}
     return [text + "…" * (i in varies) for i, text in enumerate(model.tokenizer.labels(longest))]

@@ -13,6 +13,7 @@ from headscope.errors import HeadscopeError
 
 ColumnsLike: TypeAlias = str | Sequence[str] | Mapping[str, str]
 _MAIN_FIELDS = ("prompt", "messages", "text")  # a table has one of these at least
+POSITION_FIELD = re.compile(r"(?i)at_(\w*[^\W\d]\w*)")
 
 
 class Record(NamedTuple):
@@ -123,10 +124,12 @@ class Columns:
         named: dict[str, str] = {}
         for name, equals, column in pairs:
             fields = [known for known in SPELLINGS if _spells(known, name)]
+            fields += filter(None, [_lining_up(name)])
             if not equals or not fields:
                 raise HeadscopeError(
                     f"cannot read {f'{name}{equals}{column}'!r} in --columns; write FIELD=COLUMN, "
-                    f"as in prompt=question, where FIELD is one of {', '.join(SPELLINGS)}"
+                    f"as in prompt=question, where FIELD is one of {', '.join(SPELLINGS)}, "
+                    "template or at_NAME"
                 )
             if fields[0] in named:
                 raise HeadscopeError(f"--columns names the {fields[0]} twice; keep one")
@@ -181,15 +184,27 @@ class Columns:
             return _holds(sample, paths["answer"])
         return _holds(sample, paths["prompt"] + paths["messages"])
 
+    def _lining_up(self, sample: Sequence[Record]) -> dict[str, tuple[str, ...]]:
+        """The fields `template` and `at_NAME`, and the columns of those names."""
+        columns = dict.fromkeys(column for record in sample for column in record.columns)
+        paths = {_lining_up(name): () for name in self.named} | {
+            _lining_up(column): (str(column),)
+            for column in columns
+            if column not in self.named.values()
+        }
+        return {name: path for name, path in paths.items() if name}
+
     def assign(self, sample: Sequence[Record], source: str) -> Assignment:
         """The fields of a table of prompts, judged by its first records."""
         fields = [name for name in SPELLINGS if name != "text"]
-        named = self._in_use(fields, sample, source)
-        taken = set(map(plain, named.values()))
+        optional = self._lining_up(sample)
+        named = self._in_use([*fields, *optional], sample, source)
+        # A column that names a position may be the subject or the answer as well.
+        taken = {plain(path) for name, path in named.items() if name in fields}
         paths = {
             name: tuple(s for s in SPELLINGS[name] if plain(s) not in taken) for name in fields
         }
-        paths |= {name: (path,) if path else () for name, path in named.items()}
+        paths |= optional | {name: (path,) if path else () for name, path in named.items()}
         missing = {n for n in fields if n not in named and not _holds(sample, paths[n])}
         # A chat is the prompt, unless the table has a whole question of its own.
         lacks_question = "prompt" not in named and {"prompt", "answer"} & missing
@@ -203,6 +218,12 @@ class Columns:
         if "subject" in missing and (parent := "".join(paths["prompt"][:1]).rpartition(".")[0]):
             paths["subject"] = (f"{parent}.subject",)
         return Assignment(paths, named, layout)
+
+
+def _lining_up(column: object) -> str | None:
+    if position := POSITION_FIELD.fullmatch(str(column).strip()):
+        return f"at_{position[1]}"
+    return "template" if plain(column) == "template" else None
 
 
 def _spells(name: str, column: object) -> bool:

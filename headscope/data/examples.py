@@ -44,6 +44,7 @@ class Example:
     corrupt: Tokens | None = None  # the prompt that patching takes activations from
     named: Mapping[str, int] = field(default_factory=dict)  # positions with a role, such as END
     origin: str = ""  # for messages: "row 3 of pairs.csv"
+    template: str | None = None  # prompts of one template and length line up token by token
 
 
 @dataclass(frozen=True)

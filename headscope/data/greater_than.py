@@ -63,7 +63,8 @@ class GreaterThan(Task):
                 template[: template.index("{start}")].format(**words) + century + _YEARS[year]
             )
             last = len(tokenizer.begin(tokenizer.encode(through_year), bos)) - 1
-            examples.append(replace(example, named={"YY": last, "END": len(example.tokens) - 1}))
+            named = {"YY": last, "END": len(example.tokens) - 1}
+            examples.append(replace(example, named=named, template=template))
         return examples
 
 

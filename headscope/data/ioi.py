@@ -92,9 +92,8 @@ class IOI(Task):
             for role, slot in zip(roles, ("{A}", "{B}", "{S}"), strict=True):
                 through_name = template[: template.index(slot) + 3].format(**clean)
                 named[role] = len(tokenizer.begin(tokenizer.encode(through_name), bos)) - 1
-            examples.append(
-                replace(example, named={role: named[role] for role in ("IO", "S1", "S2", "END")})
-            )
+            named = {role: named[role] for role in ("IO", "S1", "S2", "END")}
+            examples.append(replace(example, named=named, template=template))
         return examples
 
 

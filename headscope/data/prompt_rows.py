@@ -13,6 +13,7 @@ from headscope.data.cells import answers_in, ids_in, text_in
 from headscope.data.columns import Assignment, Columns, cell_of, locate, no_column, plain
 from headscope.data.examples import Example, Examples, Tokens, counted, quoted, tried_places
 from headscope.data.layouts import LAYOUTS
+from headscope.data.positions import lined_up, position_notes, positions_record
 from headscope.data.prompts import (
     check_characters,
     check_length,
@@ -26,6 +27,7 @@ from headscope.errors import HeadscopeError, warn
 
 ANSWER_TOKENS = 8192
 _ANSWER_FIELDS = ("answer", "wrong")
+_MAY_BE_BLANK = {"subject", "template"}
 _ID_COLUMNS = {plain(path) for each in LAYOUTS if each.holds_ids for path in each.columns.values()}
 _SLOT = re.compile(r"\{(?:subject)?\}")
 _ROW_LABEL = re.compile(r"(?i)unnamed|__index_level|(?:index|idx?|case_id|#|)$")
@@ -155,7 +157,7 @@ def _rows(source: RecordSource, assignment: Assignment, columns: dict[Any, None]
                 raise no_column("prompt", record, place + source.name)
             columns |= dict.fromkeys(record.columns)
         cells = {name: cell_of(record, name, paths[name], source.name) for name in paths}
-        if any(value is not None for name, value in cells.items() if name != "subject"):
+        if any(value is not None for name, value in cells.items() if name not in _MAY_BE_BLANK):
             yield Row(f"{record.place} of {source.name}", cells)
 
 
@@ -167,7 +169,7 @@ def _complete(rows: list[Row], name: str) -> list[Row]:
     if not any(_SLOT.search(text) for text in _texts(rows)):
         given.discard("subject")
     for row in rows:
-        for field in sorted((given | {"prompt"}) - {"subject"}):
+        for field in sorted((given | {"prompt"}) - _MAY_BE_BLANK):
             if row.cells[field] is None:
                 hint = " (pandas reads NA as missing unless keep_default_na=False)" * (
                     name == FRAME
@@ -219,7 +221,7 @@ def table_examples(
         name: "ids" if answers == "auto" and ids else answers for name, ids in holds_ids.items()
     }
     reader = _RowReader(tokenizer, bos, chat, modes, source.spells_lists)
-    items = [reader.example(row) for row in rows]
+    items = lined_up([*map(reader.example, rows)], [row.cells for row in rows], tokenizer)
     _check_answered(items, source.name)
     is_chat = chat or chats.is_chat(chats.unspelled(rows[0].cells["prompt"]))
     if not is_chat:
@@ -228,6 +230,7 @@ def table_examples(
     names = (str(column).strip() for column in present if not locate((column,), used))
     left = [name for name in names if not _ROW_LABEL.match(name)]
     details: dict[str, Any] = {"kind": "prompts", "source": source.name}
+    details |= positions_record(items)
     details |= {"chat": True} if is_chat else {}
     details |= {"unused_columns": left[:20]} if left else {}
     notes = [] if is_chat else tokenizer.start_notes(bos)
@@ -235,7 +238,8 @@ def table_examples(
         details["columns"] = chosen
         layout = f" ({assignment.layout.name})" if assignment.layout else ""
         notes.append(f"columns{layout}: " + ", ".join(f"{k}={v}" for k, v in chosen.items()))
-    notes += example_notes(items, tokenizer, modes["answer"] == "ids")
+    shown, *of_answers = example_notes(items, tokenizer, modes["answer"] == "ids")
+    notes += [shown, *position_notes(items[0], tokenizer), *of_answers]
     if left:
         notes.append(f"columns left unused: {', '.join(map(quoted, left[:8]))}")
     respelled = _respelled(rows, reader, is_chat) if answers == "auto" and items[0].answers else {}

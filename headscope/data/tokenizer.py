@@ -134,7 +134,7 @@ class Tokenizer:
 
     def texts(self, ids: Sequence[int]) -> list[str]:
         """Each token's own text."""
-        return [self._bytes(token).decode(errors="backslashreplace") for token in ids]
+        return [self.bytes_of(token).decode(errors="backslashreplace") for token in ids]
 
     def ordinary_ids(self) -> list[int]:
         """Ids that stand for text: no special tokens, and no padding rows of the embedding."""
@@ -154,7 +154,7 @@ class Tokenizer:
 
     def labels(self, ids: Sequence[int]) -> list[str]:
         """One readable label per token. A character cut in pieces shows as 猫[1/3], 猫[2/3]…"""
-        pieces = [self._bytes(token) for token in ids]
+        pieces = [self.bytes_of(token) for token in ids]
         labels = [""] * len(pieces)
         decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
         owners: list[int] = []
@@ -171,7 +171,7 @@ class Tokenizer:
             labels[owner] = self.label(ids[owner])
         return labels
 
-    def _bytes(self, token: int) -> bytes:
+    def bytes_of(self, token: int) -> bytes:
         piece = None if self.backend is None else self.backend.convert_ids_to_tokens(int(token))
         if piece is None:
             return f"<{token}>".encode()

@@ -69,6 +69,7 @@ def identity_of(
     ]
     maths = [settings, model.network.logit_cap, getattr(model.config, "rope_parameters", None)]
     data = {"data": "the data", "reference": "--reference", "held_out": "the held-out data"}
+    has_positions = any(map(run["options"].get, ("position", "by_position", "nodes", "keep")))
     return {
         "the command": run["command"],
         "the hash of the model's weights": _weights_hash(model),
@@ -85,6 +86,7 @@ def identity_of(
             for name, value in run["options"].items()
             if name not in _FREE_TO_CHANGE
         },
+        "the hash of the at_ columns": has_positions and run["data"].get("positions_sha256"),
         "--seed": run["seed"],
         "the metric's value": _metric_signature(metric, examples, model),
     }

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headscope.data.examples import Example
+from headscope.data.examples import Example, quoted
 from headscope.errors import HeadscopeError
 from headscope.model.devices import send
 from headscope.model.nodes import Place
@@ -23,10 +23,12 @@ class Template(NamedTuple):
 
     @classmethod
     def of(cls, example: Example) -> "Template":
-        return cls(None, len(example.tokens))
+        return cls(example.template, len(example.tokens))
 
     def __str__(self) -> str:
-        return f"{self.length} tokens" + f" and the template {self.name!r}" * bool(self.name)
+        return f"{self.length} tokens" + f" and the template {quoted(self.name or '')}" * bool(
+            self.name
+        )
 
 
 def by_template(examples: Iterable[Example]) -> dict[Template, list[int]]:

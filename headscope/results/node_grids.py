@@ -1,6 +1,7 @@
 """Rows of nodes as the grids that heatmaps show: by layer and head, or by layer and position."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from typing import Any
 
 import pandas as pd
 
@@ -11,9 +12,9 @@ _KIND_NAMES = {"resid": "residual stream", "attn": "attention", "mlp": "MLP", "e
 _PANELS_IN_A_ROW = 4
 
 
-def with_tokens(rows: pd.DataFrame, tokens: Sequence[str] | None) -> pd.DataFrame:
-    """Positions that are numbers get their token beside them."""
-    if not tokens or "position" not in rows or rows["position"].dtype.kind != "i":
+def with_tokens(rows: pd.DataFrame, tokens: list[str] | dict[Any, str] | None) -> pd.DataFrame:
+    """Positions get their token beside them. `tokens` has them by number, or by name."""
+    if not tokens or "position" not in rows:
         return rows
     return rows.assign(position=[f"{index} {tokens[index]}" for index in rows["position"]])
 

@@ -215,6 +215,24 @@ def test_donors_come_from_the_same_template(model, theirs, tokenizer):
     assert without_first == near(oracle.effects(oracle.heads, keep[1:]).mean())
 
 
+def test_templates_and_named_positions(model, theirs, tokenizer, tmp_path):
+    rows = pd.concat([PAIRS, PAIRS.rename(columns={"prompt": "corrupt", "corrupt": "prompt"})])
+    openings = [" ".join(prompt.split()[:2]) for prompt in rows["prompt"]]
+    rows = rows.assign(template=[*"xxxxxxyyyyyy"], at_A=openings)
+    groups = [(t, len(p.split())) for t, p in zip(rows["template"], rows["prompt"], strict=True)]
+    oracle = Oracle(theirs, tokenizer, rows, groups=groups)
+    result = hs.ablate(model, rows, keep="0.1@A,1.0@A+1,2.2@END", controls=0, resume=tmp_path)
+    expected = oracle.effects(oracle.heads, ["0.1@2", "1.0@3", "2.2@END"])
+    assert result.per_example["effect"].to_numpy() == near(expected)
+    assert "within each template (4 groups of 3)" in repr(result)
+    for changed in ({"at_A": 3}, {"template": "x"}):
+        with pytest.raises(hs.HeadscopeError, match="holds another run"):
+            hs.ablate(model, rows.assign(**changed), keep=result, controls=0, resume=tmp_path)
+    by_length = hs.ablate(model, rows, keep="1.0", controls=0, reference=[*rows["corrupt"]])
+    expected = Oracle(theirs, tokenizer, rows).effects(oracle.heads, ["1.0"])
+    assert by_length.per_example["effect"].to_numpy() == near(expected)
+
+
 def test_later_tokens_of_an_answer_get_the_last_position_s_mean(model, theirs, tokenizer, oracle):
     rows = PAIRS.drop(columns="wrong").assign(answer="of the")
     with pytest.warns(hs.HeadscopeWarning, match="several tokens"):
@@ -298,11 +316,11 @@ def test_a_stopped_run_goes_on(model, favoured, tmp_path, monkeypatch):
     options = {"keep": KEEP, "controls": 2, "batch_size": 2}
     run_unit, calls = sweep.SweepUnit.__call__, []
 
-    def once(*arguments):
+    def once(unit, *arguments):
         if calls:
             raise KeyboardInterrupt
-        calls.append(1)
-        return run_unit(*arguments)
+        calls.extend(unit.variants)
+        return run_unit(unit, *arguments)
 
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):  # noqa: PT012
         patched.setattr(sweep.SweepUnit, "__call__", once)

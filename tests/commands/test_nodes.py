@@ -315,7 +315,8 @@ def test_a_heatmap_by_position_has_tokens_or_names(model):
     ]
     assert [y.get_text() for y in ax.get_yticklabels()] == ["0", "1", "2", "3"]
     named = hs.patch(model, n=2, nodes="mlp,attn", by_position=True).plot()
-    assert [x.get_text() for x in named.get_xticklabels()] == ["IO", "S1", "S2", "END"]
+    labels = [x.get_text() for x in named.get_xticklabels()]
+    assert ([x.split()[0] for x in labels], labels[-1]) == (["IO", "S1", "S2", "END"], "END ␣to")
 
 
 @pytest.mark.parametrize(

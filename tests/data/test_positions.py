@@ -1,0 +1,116 @@
+"""The columns `at_NAME` and `template`."""
+
+import pandas as pd
+import pytest
+
+import headscope as hs
+from headscope.data.columns import Columns
+from headscope.data.sources import to_examples
+
+ROWS = pd.DataFrame(
+    {
+        "prompt": ["When Ann met Anna, Anna gave it to", "So Bo and Cy left, and Cy waved to"],
+        "answer": ["Ann", "Bo"],
+        "at_S2": ["Anna", "Cy"],
+        "at_IO": ["Ann", " Bo "],
+        "at_S1": ["met Anna", "and Cy l"],
+        "template": [1, 2],
+    }
+)
+
+
+def read(model, data, columns=None, **options):
+    return to_examples(data, model.tokenizer, columns=Columns.parse(columns), **options)
+
+
+def through(model, example, name):
+    """The prompt as far as a position."""
+    return model.tokenizer.decode(example.tokens[1 : example.named[name] + 1])
+
+
+@pytest.mark.parametrize("suffix", ["csv", "json", "parquet", "xlsx"])
+def test_a_piece_names_its_last_token_at_its_last_occurrence(model, tmp_path, suffix):
+    path = tmp_path / f"rows.{suffix}"
+    getattr(ROWS, "to_excel" if suffix == "xlsx" else f"to_{suffix}")(path)
+    examples = read(model, path)
+    first, second = examples
+    assert list(first.named) == examples.details["positions"] == ["IO", "S1", "S2", "END"]
+    assert [through(model, first, name) for name in first.named] == [
+        *("When Ann", "When Ann met Anna", "When Ann met Anna, Anna", ROWS["prompt"][0])
+    ]
+    assert through(model, second, "IO") == "So Bo"
+    assert through(model, second, "S1").startswith("So Bo and Cy l")
+    assert [first.template, second.template] == ["1", "2"]
+    assert "unused_columns" not in examples.details
+    assert f"IO = {first.named['IO']} " in examples.notes[1]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "cell", "expected"),
+    [
+        ("a of the in", 2, "a of"),
+        ("a of the in", "2", "a of"),
+        ("a of the in", -2.0, "a of the"),
+        ("from 1732 to the", 1732, "from 1732"),
+        ("café 猫が好き猫 and", "猫", "café 猫が好き猫"),
+        ("a (b) a (b) c", "(b)", "a (b) a (b)"),
+        ("a\nof\nthe", "\n", "a\nof\n"),
+    ],
+)
+def test_one_cell(model, prompt, cell, expected):
+    (example,) = read(model, [{"prompt": prompt, "At_X": cell}])
+    assert through(model, example, "X") == expected
+
+
+def test_columns_may_be_named_or_left_out(model):
+    rows = [{"prompt": "So {} is in", "subject": "the sea", "kind": "x", "at_risk": "high"}]
+    (example,) = read(model, rows, "at_S=subject,template=kind,at_risk=")
+    assert (through(model, example, "S"), example.template) == ("So the sea", "x")
+    assert list(example.named) == ["S", "END"]
+
+
+def test_a_template_may_be_blank(model):
+    examples = read(model, ROWS.assign(template=["x", None]))
+    assert [example.template for example in examples] == ["x", None]
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        ({"at_IO": ["Ann", "Dee"]}, "at_IO in row 1 of .* is 'Dee', which is not in its prompt"),
+        ({"at_IO": ["Ann", "endoftext"]}, "row 1 .* not in its prompt"),
+        ({"at_IO": [2, 99]}, "row 1 .* is 99, and that prompt has positions 0 to"),
+        ({"at_IO": ["Ann", None]}, "row 1 .* has no at_IO"),
+        ({"at_END": ["to", "Bo"]}, "at_END in row 1 .* not the prompt's last"),
+    ],
+)
+def test_bad_cells(model, cells, message):
+    with pytest.raises(hs.HeadscopeError, match=message):
+        read(model, ROWS.assign(**cells))
+
+
+def test_doubtful_cells(model):
+    with pytest.warns(hs.HeadscopeWarning, match="same token in every prompt"):
+        read(model, ROWS.assign(at_S1=ROWS["at_S2"]))
+    with pytest.warns(hs.HeadscopeWarning, match="read as the numbers of positions"):
+        read(model, [{"prompt": "2 + 3 =", "at_B": 3}])
+
+
+@pytest.mark.parametrize("command", [hs.ablate, hs.patch])
+def test_names_line_up_prompts_of_unequal_length(model, command):
+    rows = pd.DataFrame(
+        [
+            ("a of the in", "a to the in", "of", "of"),
+            ("a a a in to of", "a a a of to of", "a", "in"),
+        ],
+        columns=["prompt", "corrupt", "answer", "at_X"],
+    )
+    options = {"heads": "1.1"} | ({"method": "zero"} if command is hs.ablate else {})
+    result = command(model, rows, by_position=True, **options)
+    alone = [
+        command(model, rows[index : index + 1], position=slot, **options).df["effect"][0]
+        for index, slot in [(0, 2), (1, 4), (0, 4), (1, 6)]
+    ]
+    assert result.per_example["effect"].tolist() == pytest.approx(alone, abs=1e-5)
+    labels = [label.get_text() for label in result.plot().get_xticklabels()]
+    assert labels == ["X ␣of…", "END ␣in…"]
