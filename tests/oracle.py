@@ -6,7 +6,7 @@ import torch
 
 
 def output_projections(model):
-    endings = "attn.c_proj", "attention.dense", "self_attn.o_proj"
+    endings = "attn.c_proj", "attention.dense", "self_attn.o_proj", "attention.out_proj"
     return [module for name, module in model.named_modules() if name.endswith(endings)]
 
 

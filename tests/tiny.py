@@ -1,5 +1,6 @@
 """Tiny random models, and a tokenizer that needs no download."""
 
+import copy
 import random
 
 import torch
@@ -65,6 +66,38 @@ FAMILIES = {
         "final_logit_softcapping": 4.0,
     },
 }
+_BY_LAYER = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+    "full_attention": {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0},
+}
+_WINDOWS_TURN_APART = {
+    "sliding_window": 3,
+    "layer_types": _ALTERNATING,
+    "rope_parameters": _BY_LAYER,
+}
+# Apart from the above, on which many tests run.
+MORE_FAMILIES = {
+    "gemma3_text": {**_GROUPED, **_WINDOWS_TURN_APART, "head_dim": 12, "query_pre_attn_scalar": 7},
+    "olmo2": {"num_attention_heads": 6, "attention_bias": True},
+    "olmo3": {**_GROUPED, **_WINDOWS_TURN_APART},
+    "phi3": {
+        **_GROUPED,
+        "partial_rotary_factor": 0.75,
+        "original_max_position_embeddings": 8,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "rope_theta": 100.0,
+            "short_factor": [1.0, 1.1, 1.5],
+            "long_factor": [2.0, 3.0, 9.0],
+        },
+    },
+    "smollm3": {**_GROUPED, **_QWEN_WINDOWS, "no_rope_layer_interval": 2},
+    "gpt_neo": {
+        "num_heads": 6,
+        "window_size": 3,
+        "attention_types": [[["global", "local", "global"], 1]],
+    },
+}
 
 
 def random_model(kind, seed=0, **options):
@@ -73,8 +106,11 @@ def random_model(kind, seed=0, **options):
         return random_gpt2(seed, **options)
     shape = {"hidden_size": 48, "intermediate_size": 40, "num_hidden_layers": 3}
     tokens = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
-    settings = {**shape, **tokens, "max_position_embeddings": 128, **FAMILIES[kind], **options}
-    config = AutoConfig.for_model(kind, **settings)
+    if kind == "gpt_neo":
+        shape["num_layers"] = shape.pop("num_hidden_layers")
+    features = (FAMILIES | MORE_FAMILIES)[kind]
+    settings = {**shape, **tokens, "max_position_embeddings": 128, **features, **options}
+    config = AutoConfig.for_model(kind, **copy.deepcopy(settings))
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     return _randomized(model.eval(), seed)
 
@@ -85,7 +121,7 @@ def _randomized(model, seed):
         for name, parameter in model.named_parameters():
             parameter.normal_(std=0.2, generator=generator)
             if parameter.ndim == 1 and name.endswith("weight"):
-                parameter += model.config.model_type != "gemma2"
+                parameter += "gemma" not in model.config.model_type
     return model
 
 

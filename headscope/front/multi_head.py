@@ -154,6 +154,11 @@ class MultiHeadAttention(_Attends):
                 f"layer {layer} of {model.name} has rotary positions or lacks heads, which this "
                 "module cannot express; use a whole GPT-2 layer"
             )
+        if own.scoring.window is not None:
+            raise HeadscopeError(
+                f"layer {layer} of {model.name} sees only the last {own.scoring.window} tokens, "
+                "which this module cannot express; use a layer without a window"
+            )
         qkv, out = (_linear(part.weight.T, part.bias) for part in (own.qkv, own.out))
         return cls._of(qkv, out, own.n_heads, {"scale": own.scoring.scale}).eval()
 

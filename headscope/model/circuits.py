@@ -13,7 +13,7 @@ from torch import Tensor
 from headscope.errors import HeadscopeError, require_count
 from headscope.model.factored import Factored
 from headscope.model.layers import soft_cap
-from headscope.model.network import Block, normed
+from headscope.model.network import Block
 from headscope.model.vocabulary import TokenLike, Vocabulary
 
 
@@ -22,6 +22,7 @@ class Setting:
     """Where in a model a circuit sits."""
 
     layer: int
+    index: int  # of the head, on its layer's head axis
     block: Block
     vocabulary: Vocabulary
     raw: bool
@@ -82,7 +83,8 @@ class QK(Circuit):
 
     R turns rotary positions for a key `distance` tokens before its query; call the circuit to
     get it at another distance. Where q and k are normed, the norms' gains are included, and the
-    real score is this one divided by a number per token. A soft cap comes after that.
+    real score is this one divided by a number per token, which in OLMo all of a layer's heads
+    share. A soft cap comes after that. LongRoPE turns as in a text that ends at the query.
     """
 
     _sides = "query", "key"
@@ -100,11 +102,10 @@ class QK(Circuit):
 
         def placed(side: int, position: int) -> tuple[Tensor, Tensor]:
             weight, bias = self._readers[side]
-            both = torch.cat([weight, bias[None]])
-            if attention.qk_norms is not None:
-                both = both * attention.qk_norms[side].gain
+            both = torch.cat([weight, bias[None]]) * attention.qk_gains(setting.index)[side]
             if attention.rotary is not None:
-                both = attention.rotary(both, both.new_full((), position))
+                length = both.new_full((), distance + 1)
+                both = attention.rotary(both, both.new_full((), position), length)
             return both[:-1], both[-1]
 
         (queries, self.query_bias), (keys, self.key_bias) = placed(0, distance), placed(1, 0)
@@ -123,11 +124,18 @@ class QK(Circuit):
         These are the head's real scores: each pair at its own distance, with any norms and cap.
         """
         attention, x = self._setting.block.attention, self._setting.inputs(residual)
-        sides = zip(self._readers, attention.qk_norms or (None, None), strict=True)
-        q, k = (normed(x @ weight + bias, norm) for (weight, bias), norm in sides)
+        q, k = (x @ weight + bias for weight, bias in self._readers)
+        if attention.qk_norms is not None:
+            read = [q, k]
+            if attention.norms_span_heads:
+                inputs = self._setting.block.attention_norm(residual)
+                read = [linear(inputs).float() for linear in attention.whole_qkv()[:2]]
+            gains = attention.qk_gains(self._setting.index)
+            sides = zip((q, k), gains, attention.qk_norms, read, strict=True)
+            q, k = (y * gain / norm.spread(whole)[..., None] for y, gain, norm, whole in sides)
         if attention.rotary is not None:
             positions = torch.arange(x.shape[-2], device=x.device)
-            q, k = attention.rotary(q, positions), attention.rotary(k, positions)
+            q, k = (attention.rotary(y, positions, positions[-1] + 1) for y in (q, k))
         return soft_cap(q @ k.mT * self.scale, attention.scoring.cap)
 
     def looks_for(

@@ -47,7 +47,7 @@ class AttentionHead:
     @property
     def _setting(self) -> Setting:
         block = self._network.blocks[self.name.layer]
-        return Setting(self.name.layer, block, self._vocabulary, self._raw)
+        return Setting(self.name.layer, self._index, block, self._vocabulary, self._raw)
 
     @property
     def qk(self) -> QK:

@@ -5,7 +5,7 @@ where half precision loses most and overflows first, and widening it costs littl
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
@@ -32,6 +32,16 @@ class Linear:
         if weight.dtype != torch.float32 and weight.is_cpu and not cpu_multiplies(weight.dtype):
             weight, bias = weight.float(), bias.float()
         return F.linear(x.to(weight.dtype), weight.T, bias if self.has_bias else None)
+
+    def split(self, *sizes: int) -> list["Linear"]:
+        """The maps that give consecutive parts of the output, as views."""
+        parts = zip(self.weight.split(sizes, 1), self.bias.split(sizes), strict=True)
+        return [Linear(weight, bias, self.has_bias) for weight, bias in parts]
+
+    @staticmethod
+    def joined(parts: Sequence["Linear"]) -> "Linear":
+        weight = torch.cat([part.weight.T for part in parts]).T
+        return Linear(weight, torch.cat([part.bias for part in parts]), parts[0].has_bias)
 
 
 # Applies a linear map. A block leaves this to its caller, which may refit or approximate it.
@@ -80,15 +90,37 @@ class Norm:
 
 
 @dataclass(frozen=True, eq=False)
+class NoNorm(Norm):
+    """Where a block reads the stream as it is, as OLMo's do. Its gain and its spread are 1."""
+
+    @classmethod
+    def like(cls, weight: Tensor) -> "NoNorm":
+        return cls(torch.ones_like(weight), torch.zeros_like(weight), 0.0, centres=False)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x
+
+    def spread(self, x: Tensor) -> Tensor:
+        return x.new_ones(x.shape[:-1])
+
+
+@dataclass(frozen=True, eq=False)
 class Rotary:
     """Turns coordinates i and i + len(frequencies) together; any that are left stay as they are."""
 
     frequencies: Tensor  # radians per position
     factor: float = 1.0  # on the turned coordinates; YaRN sharpens attention with it
+    # LongRoPE: every token of an example of more than `short_length` turns at other frequencies.
+    long_frequencies: Tensor | None = None
+    short_length: int = 0
 
-    def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
-        """`positions` broadcasts against `x` without its last axis."""
-        angles, half = positions[..., None] * self.frequencies, len(self.frequencies)
+    def __call__(self, x: Tensor, positions: Tensor, lengths: Tensor) -> Tensor:
+        """`positions`, and their examples' `lengths`, broadcast against `x` less its last axis."""
+        frequencies, half = self.frequencies, len(self.frequencies)
+        if self.long_frequencies is not None:
+            is_long = lengths[..., None] > self.short_length
+            frequencies = torch.where(is_long, self.long_frequencies, frequencies)
+        angles = positions[..., None] * frequencies
         cos, sin = angles.cos() * self.factor, angles.sin() * self.factor
         a, b, rest = x.float().split([half, half, x.shape[-1] - 2 * half], -1)
         return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1)

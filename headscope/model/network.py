@@ -33,9 +33,9 @@ class Block:
     after_mlp: Norm | None = None
 
     def project(
-        self, residual: Tensor, positions: Tensor, multiply: Multiply = Linear.__call__
+        self, residual: Tensor, rows: Rows, multiply: Multiply = Linear.__call__
     ) -> tuple[Tensor, Tensor, Tensor]:
-        return self.attention.project(self.attention_norm(residual), positions, multiply)
+        return self.attention.project(self.attention_norm(residual), rows, multiply)
 
     def finish(
         self,
@@ -54,10 +54,9 @@ class Block:
 
     @property
     def linears(self) -> list[Linear]:
-        mlp = self.mlp
-        return [
-            x for x in (self.attention.qkv, self.attention.out, mlp.gate, mlp.up, mlp.down) if x
-        ]
+        attention, mlp = self.attention, self.mlp
+        maps = attention.qkv, attention.pruned_qk, attention.out, mlp.gate, mlp.up, mlp.down
+        return [x for x in maps if x]
 
     @property
     def writers(self) -> Tensor:
@@ -86,7 +85,7 @@ class Products:
         return Linear.__call__
 
     def project(self, block: Block, layer: int, residual: Tensor, rows: Rows) -> Sequence[Tensor]:
-        return block.project(residual, rows.positions, self.multiply(layer, rows))
+        return block.project(residual, rows, self.multiply(layer, rows))
 
     def finish(
         self,

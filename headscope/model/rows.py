@@ -114,6 +114,13 @@ class Rows:
         return send(self.host(self.batch.positions), self.batch.device)
 
     @cached_property
+    def lengths(self) -> Tensor:
+        """Of each row's example: its whole prompt, and as much of an answer as is fed after it."""
+        batch = self.batch
+        fed, prompts = batch.positions.max(1) + 1, [len(e.tokens) for e in batch.examples]
+        return send(np.maximum(fed, prompts)[self.example], batch.device)
+
+    @cached_property
     def cells(self) -> Tensor:
         return send(self.example * self.batch.width + self.slot, self.batch.device)
 

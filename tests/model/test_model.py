@@ -155,7 +155,7 @@ def test_query_heads_share_their_group_s_keys_and_values():
     heads, groups, scoring = tuple(range(6)), (0, 0, 0, 1, 1, 1), Scoring(0.5)
     attention = Attention(Linear(weight, torch.zeros(40)), out, heads, groups, 4, scoring)
     rows = Batch([Example((0,) * 5)], CPU).rows()
-    q, k, v = attention.project(x, rows.positions)
+    q, k, v = attention.project(x, rows)
     parts = (x @ weight).unflatten(-1, (10, 4)).transpose(1, 2).split([6, 2, 2], 1)
     expected = torch.nn.functional.scaled_dot_product_attention(
         *parts, is_causal=True, enable_gqa=True

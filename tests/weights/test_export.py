@@ -8,7 +8,7 @@ import oracle
 import pytest
 import torch
 from safetensors.torch import load_file
-from tiny import FAMILIES, random_model, random_tokens
+from tiny import FAMILIES, MORE_FAMILIES, random_model, random_tokens
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
@@ -16,7 +16,7 @@ import headscope as hs
 
 pytestmark = pytest.mark.filterwarnings("ignore:only .* too few")
 DATA, TOKENS = random_tokens([24] * 8), random_tokens([12], seed=5)[0]
-every_family = pytest.mark.parametrize("kind", ["gpt2", *FAMILIES])
+every_family = pytest.mark.parametrize("kind", ["gpt2", *FAMILIES, "olmo2", "olmo3"])
 
 
 def prune(model, heads=None, **options):
@@ -32,8 +32,11 @@ def small(model, tmp_path_factory):
         return prune(model, save=folder), folder
 
 
-@every_family
-@pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "dense"),
+    [(kind, False) for kind in ["gpt2", *FAMILIES, *MORE_FAMILIES]]
+    + [(kind, True) for kind in ["gpt2", *FAMILIES, "olmo3", "phi3"]],
+)
 def test_transformers_loads_it_and_generates_with_a_cache(kind, dense, tmp_path):
     original = random_model(kind)
     result = prune(hs.load(original, device="cpu"), save=tmp_path, dense=dense)
@@ -41,7 +44,7 @@ def test_transformers_loads_it_and_generates_with_a_cache(kind, dense, tmp_path)
     assert again.heads == result.kept
     assert_close(again.run(TOKENS).logits, expected, atol=1e-5, rtol=0)
     assert hs.check(again, DATA[:1]).passed
-    for kernel in ["eager"] if kind == "gemma2" else ["eager", "sdpa"]:
+    for kernel in ["eager"] if kind in ("gemma2", "gpt_neo") else ["eager", "sdpa"]:
         options = {"trust_remote_code": not dense, "attn_implementation": kernel}
         theirs, notes = AutoModelForCausalLM.from_pretrained(
             tmp_path, output_loading_info=True, **options

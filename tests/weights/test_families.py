@@ -9,7 +9,7 @@ import pandas as pd
 import patch_oracle
 import pytest
 import torch
-from tiny import FAMILIES, random_model, random_tokens
+from tiny import FAMILIES, MORE_FAMILIES, random_model, random_tokens
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
@@ -19,7 +19,7 @@ from headscope.data.text import SAMPLE, text_windows
 from headscope.model import attention
 
 EXAMPLES = random_tokens([14, 5, 9])
-every_family = pytest.mark.parametrize("kind", FAMILIES)
+every_family = pytest.mark.parametrize("kind", [*FAMILIES, "olmo3", "phi3"])
 PAIRS = pd.DataFrame(
     {
         "prompt": ["a b c d e f g h", "x a b c"],
@@ -36,8 +36,11 @@ def rope(kind, **more):
 
 
 SHORT = {"original_max_position_embeddings": 16}
+UNTIED, SLIDING = {"tie_word_embeddings": False}, ["sliding_attention"] * 3
+OLD_ROPE = {"rope_parameters": None, "rope_scaling": {"rope_type": "yarn", "factor": 8.0, **SHORT}}
+OLD_LONGROPE = {"type": "su", "short_factor": [1, 1, 2], "long_factor": [3, 4, 5], "factor": 9.0}
 OPTIONS = [
-    *((kind, {}) for kind in FAMILIES),
+    *((kind, {}) for kind in FAMILIES | MORE_FAMILIES),
     ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False}),
     ("gpt_neox", {"rotary_pct": 1.0, "rotary_emb_base": 50, "tie_word_embeddings": True}),
     ("gpt_neox", {"hidden_act": "relu", "layer_norm_eps": 0.1, **rope("yarn", **SHORT)}),
@@ -54,6 +57,21 @@ OPTIONS = [
     ("qwen3", {"attention_bias": True, "tie_word_embeddings": True, **rope("yarn", **SHORT)}),
     ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
     ("gemma2", {"attention_bias": True, "tie_word_embeddings": False, "hidden_act": "relu"}),
+    ("llama", rope("longrope", **SHORT, short_factor=[1, 1, 2, 2], long_factor=[3, 4, 5, 6])),
+    ("gemma3_text", {"attention_bias": True, "final_logit_softcapping": 4.0, **UNTIED}),
+    ("gemma3_text", {**OLD_ROPE, "rope_local_base_freq": 20.0, "hidden_activation": "relu"}),
+    ("gemma3_text", {"layer_types": None, "sliding_window_pattern": 3, "rms_norm_eps": 0.1}),
+    ("olmo2", {"attention_bias": False, "head_dim": 4, "rms_norm_eps": 0.1, **rope("linear")}),
+    ("olmo3", {**OLD_ROPE, "hidden_act": "gelu", "tie_word_embeddings": True}),
+    ("phi3", {"rope_parameters": None, "partial_rotary_factor": 1.0, "sliding_window": 4}),
+    ("phi3", {"rope_parameters": None, "rope_scaling": OLD_LONGROPE, "tie_word_embeddings": True}),
+    (
+        "smollm3",
+        {"no_rope_layers": [0, 0, 1], "use_sliding_window": False, **rope("yarn", **SHORT)},
+    ),
+    ("smollm3", {"attention_bias": True, "mlp_bias": True, "layer_types": SLIDING, **UNTIED}),
+    ("gpt_neo", {"intermediate_size": None, "activation_function": "relu", **UNTIED}),
+    ("gpt_neo", {"attention_types": [[["local"], 3]], "layer_norm_epsilon": 0.1}),
 ]
 
 
@@ -90,7 +108,13 @@ def test_every_option_matches_transformers(kind, options, tmp_path):
     ("kind", "settings", "name"),
     [
         ("llama", rope("dynamic"), "dynamic"),
-        ("llama", {"rope_scaling": {"type": "longrope"}}, "longrope"),
+        ("olmo3", {"rope_parameters": {"full_attention": {"rope_type": "dynamic"}}}, "dynamic"),
+        ("olmo2", {"layer_types": SLIDING}, "layer_types"),
+        ("phi3", rope("linear"), "linear"),
+        ("smollm3", {"use_sliding_window": False}, "layer_types"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gpt_neo", {"attention_types": [[["sparse"], 3]]}, "attention_types"),
         ("gpt_neox", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ("llama", rope("linear", partial_rotary_factor=0.5), "partial_rotary_factor"),
         ("llama", {"hidden_act": "xielu"}, "hidden_act"),
@@ -99,7 +123,7 @@ def test_every_option_matches_transformers(kind, options, tmp_path):
         ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("qwen2", {"per_layer_config": {"1": {"sliding_window": 9}}}, "per_layer_config"),
         ("llama", {"num_key_value_heads": 4}, "do not make a model"),
-        ("llama", {"model_type": "gemma3"}, "it knows gpt2, gpt_neox, llama, mistral"),
+        ("llama", {"model_type": "falcon"}, "it knows gpt2, gpt_neox, llama, mistral"),
     ],
 )
 def test_the_rest_is_refused_by_name(kind, settings, name, tmp_path):
@@ -214,7 +238,10 @@ def test_qk_gives_the_real_scores_at_each_distance(pair, kind, raw):
     sizes = torch.ones(2, len(x))
     if kind == "qwen3":
         sizes = [(norm(residual) @ W).square().mean(1).sqrt() for W in (head.W_Q, head.W_K)]
-    for distance in (0, 1, 7):
+    if kind == "olmo3":
+        layer = theirs.model.layers[1].self_attn
+        sizes = [p(residual).square().mean(1).sqrt().detach() for p in (layer.q_proj, layer.k_proj)]
+    for distance in (8, 11) if kind == "phi3" else (0, 1, 7):  # only these imply a long text
         qk = head.qk(distance=distance)
         scores = (x @ qk.left + qk.query_bias) @ (x @ qk.right.T + qk.key_bias).T * qk.scale
         scores = scores / sizes[0][:, None] / sizes[1]
@@ -226,7 +253,7 @@ def test_ov_gives_what_the_head_writes(pair, kind):
     model = pair[1]
     run = model.run(EXAMPLES[0])
     ours, real = model.head("1.2").ov.write(run.residual(1), run.pattern("1.2")), run.write("1.2")
-    if kind == "gemma2":
+    if kind in ("gemma2", "olmo3"):
         ours *= real.norm(dim=1, keepdim=True) / ours.norm(dim=1, keepdim=True)
     assert_close(ours, real, atol=1e-4, rtol=1e-4)
 
@@ -258,6 +285,16 @@ def test_results_show_the_group_and_survive_a_file(pair, kind, tmp_path):
             assert result.df["group"].dropna().tolist() == [0, 0, 0, 1, 1, 1]
         assert ("group" in repr(result)) == (kind != "gpt_neox")
         assert hs.read(result.save(tmp_path / "a.csv")).df.equals(result.df)
+
+
+def test_longrope_goes_by_each_example_s_own_length():
+    theirs, examples = cached_model("phi3"), random_tokens([8, 9, 20])
+    model = hs.load(theirs, device="cpu")
+    result = hs.ablate(model, examples, heads="1.1", method="zero", batch_size=3)
+    alone = [oracle.ablation(theirs, [tokens], [[(1, 1)]], "zero")[1][0] for tokens in examples]
+    assert result.per_example["effect"].tolist() == pytest.approx(alone, abs=1e-4)
+    short, long = (model.run(examples[2][:length]).logits[:8] for length in (8, 9))
+    assert (short - long).abs().max() > 0.1
 
 
 def test_silencing_one_value_head_silences_its_group_alone():

@@ -41,7 +41,8 @@ def sizes_without(
             groups = [group for number, group in pairs if Head(layer, number) not in heads]
             lost_q = (attention.n_heads - len(groups)) * attention.d_head
             lost_kv = 2 * (attention.n_kv_heads - len(set(groups))) * attention.d_head
-            count -= (lost_q + lost_kv) * (width + attention.qkv.has_bias) + lost_q * width
+            inputs = lost_kv // 2 if attention.norms_span_heads else lost_q + lost_kv  # v alone
+            count -= inputs * (width + attention.qkv.has_bias) + lost_q * width
             count += width * (bool(heads) and output_bias and not attention.out.has_bias)
             cache -= lost_kv * network.embedding.element_size()
         return count, cache
@@ -50,7 +51,8 @@ def sizes_without(
 
 
 def _in_attention(network: Network) -> int:
-    linears = [x for b in network.blocks for x in (b.attention.qkv, b.attention.out)]
+    layers = (block.attention for block in network.blocks)
+    linears = [x for a in layers for x in (a.qkv, a.pruned_qk, a.out) if x]
     return sum(x.weight.numel() + x.bias.numel() * x.has_bias for x in linears)
 
 

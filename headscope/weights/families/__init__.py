@@ -9,7 +9,7 @@ from torch import Tensor
 from headscope.errors import HeadscopeError
 from headscope.model.network import Network
 from headscope.weights.checkpoint import Checkpoint
-from headscope.weights.families import gpt2, llama, neox
+from headscope.weights.families import gemma, gpt2, llama, neo, neox, olmo, phi
 from headscope.weights.families.parts import kept_heads, pruning_record
 
 PRUNED_CODE = "modeling_pruned"
@@ -37,7 +37,13 @@ FAMILIES = {
     "mistral": _family(llama, "MistralForCausalLM", _O_PROJ, bias=False),
     "qwen2": _family(llama, "Qwen2ForCausalLM", _O_PROJ, bias=False),
     "qwen3": _family(llama, "Qwen3ForCausalLM", _O_PROJ),
-    "gemma2": _family(llama, "Gemma2ForCausalLM", _O_PROJ),
+    "smollm3": _family(llama, "SmolLM3ForCausalLM", _O_PROJ),
+    "gemma2": _family(gemma, "Gemma2ForCausalLM", _O_PROJ),
+    "gemma3_text": _family(gemma, "Gemma3ForCausalLM", _O_PROJ),
+    "olmo2": _family(olmo, "Olmo2ForCausalLM", _O_PROJ),
+    "olmo3": _family(olmo, "Olmo3ForCausalLM", _O_PROJ),
+    "phi3": _family(phi, "Phi3ForCausalLM", _O_PROJ, bias=False),
+    "gpt_neo": _family(neo, "GPTNeoForCausalLM", "transformer.h.{layer}.attn.attention.out_proj"),
 }
 
 

@@ -6,16 +6,15 @@ from typing import Any
 from torch import Tensor
 
 from headscope.model.attention import Scoring
-from headscope.model.layers import ACTIVATIONS, MLP, Linear
+from headscope.model.layers import MLP, Linear
 from headscope.model.network import Block, Network
 from headscope.weights.checkpoint import Checkpoint
-from headscope.weights.families.parts import Parts, named_tensors
+from headscope.weights.families.parts import Parts, named_tensors, unsupported_activation
 
 
 def unsupported_option(settings: Mapping[str, Any]) -> str | None:
-    if settings.get("activation_function", "gelu_new") not in ACTIVATIONS:
-        return "activation_function"
-    return next((key for key in ("add_cross_attention", "pruned_heads") if settings.get(key)), None)
+    refused = (key for key in ("add_cross_attention", "pruned_heads") if settings.get(key))
+    return next(refused, unsupported_activation(settings, "activation_function"))
 
 
 def convert(config: Any, checkpoint: Checkpoint) -> Network:
@@ -56,15 +55,19 @@ def convert(config: Any, checkpoint: Checkpoint) -> Network:
     )
 
 
-def state_dict(network: Network) -> dict[str, Tensor]:
-    """The weights under the names of transformers' GPT2LMHeadModel."""
+def outer_tensors(network: Network) -> dict[str, Tensor]:
     assert network.position_embedding is not None
-    tensors = {
+    return {
         "transformer.wte.weight": network.embedding,
         "transformer.wpe.weight": network.position_embedding,
         "lm_head.weight": network.unembedding,
         **named_tensors({"ln_f": network.final_norm}, "transformer."),
     }
+
+
+def state_dict(network: Network) -> dict[str, Tensor]:
+    """The weights under the names of transformers' GPT2LMHeadModel."""
+    tensors = outer_tensors(network)
     for layer, block in enumerate(network.blocks):
         prefix, attention = f"transformer.h.{layer}.", block.attention
         tensors |= named_tensors({"ln_1": block.attention_norm, "ln_2": block.mlp_norm}, prefix)

@@ -7,16 +7,19 @@ from typing import Any
 from torch import Tensor
 
 from headscope.model.attention import Scoring
-from headscope.model.layers import ACTIVATIONS, MLP, Linear
+from headscope.model.layers import MLP, Linear
 from headscope.model.network import Block, Network
 from headscope.weights.checkpoint import Checkpoint
-from headscope.weights.families.parts import Parts, named_tensors, unsupported_rope
+from headscope.weights.families.parts import (
+    Parts,
+    named_tensors,
+    unsupported_activation,
+    unsupported_rope,
+)
 
 
 def unsupported_option(settings: Mapping[str, Any]) -> str | None:
-    if settings.get("hidden_act", "gelu") not in ACTIVATIONS:
-        return "hidden_act"
-    return unsupported_rope(settings)
+    return unsupported_activation(settings) or unsupported_rope(settings)
 
 
 def _transposed(qkv: Linear, outer: int, inner: int, d_head: int) -> Linear:

@@ -1,6 +1,7 @@
 """What the converters share: a config's shape, and a checkpoint's tensors as layers."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,12 +9,14 @@ from torch import Tensor
 
 from headscope.errors import HeadscopeError, is_whole
 from headscope.model.attention import Scoring
-from headscope.model.layers import Linear, Norm, Rotary
+from headscope.model.layers import ACTIVATIONS, MLP, Linear, NoNorm, Norm, Rotary
+from headscope.model.network import Block, Network
 from headscope.model.projections import Attention
 from headscope.weights.checkpoint import Checkpoint
 
-# The others change their frequencies with the length of the batch, and so would the results.
-ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
+# Not `dynamic`, whose frequencies depend on what the model has run before.
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional", "longrope")
+LAYER_TYPES = ("full_attention", "sliding_attention")
 PRUNED_FORMAT_VERSION = 1
 
 
@@ -35,7 +38,7 @@ class Shape(NamedTuple):
 def shape_of(config: Any, name: str = "the model") -> Shape:
     d_model, n_layers = config.hidden_size, config.num_hidden_layers
     n_heads = n_kv_heads = config.num_attention_heads
-    plain = config.model_type in ("gpt2", "gpt_neox")
+    plain = config.model_type in ("gpt2", "gpt_neo", "gpt_neox")
     d_head = None if plain else getattr(config, "head_dim", None)
     if not plain:
         n_kv_heads = config.num_key_value_heads
@@ -49,8 +52,8 @@ def shape_of(config: Any, name: str = "the model") -> Shape:
             "key/value heads, which do not make a model; correct its config"
         )
     d_head = d_head or d_model // n_heads
-    is_gpt2 = config.model_type == "gpt2"
-    d_mlp = (config.n_inner or 4 * d_model) if is_gpt2 else config.intermediate_size
+    d_mlp = config.n_inner if config.model_type == "gpt2" else config.intermediate_size
+    d_mlp = 4 * d_model if d_mlp is None else d_mlp
     inner = (2 if plain else 3) * d_mlp + 2 * (n_heads + n_kv_heads) * d_head
     weights = d_model * (n_layers * inner + config.vocab_size * (2 - config.tie_word_embeddings))
     return Shape(d_model, n_layers, n_heads, n_heads // n_kv_heads, d_head, d_mlp, weights)
@@ -94,14 +97,29 @@ def kept_heads(config: Any, name: str) -> list[tuple[int, ...]]:
     return kept
 
 
-def unsupported_rope(settings: Mapping[str, Any]) -> str | None:
+def unsupported_rope(
+    settings: Mapping[str, Any], types: Sequence[str] = ROPE_TYPES, by_layer: bool = False
+) -> str | None:
+    """`by_layer`: whether the family turns each type of layer in a way of its own."""
     for key in ("rope_scaling", "rope_parameters"):
-        rope = settings.get(key) or {}
-        if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
-            return key
-        if rope.get("rope_type", rope.get("type", "default")) not in ROPE_TYPES:
-            return key
+        ropes = [settings.get(key) or {}]
+        if by_layer and isinstance(ropes[0], dict) and set(ropes[0]) <= set(LAYER_TYPES):
+            ropes = [rope or {} for rope in ropes[0].values()]
+        for rope in ropes:
+            if not isinstance(rope, dict) or any(isinstance(x, dict) for x in rope.values()):
+                return key
+            if rope.get("rope_type", rope.get("type", "default")) not in types:
+                return key
     return None
+
+
+def unsupported_activation(settings: Mapping[str, Any], key: str = "hidden_act") -> str | None:
+    return key if key in settings and settings[key] not in ACTIVATIONS else None
+
+
+def unsupported_layers(settings: Mapping[str, Any], slides: bool) -> str | None:
+    known = LAYER_TYPES[: 1 + bool(slides and settings.get("sliding_window", 1))]
+    return "layer_types" if any(x not in known for x in settings.get("layer_types") or ()) else None
 
 
 class Parts:
@@ -134,6 +152,35 @@ class Parts:
         weight, bias = (self.take(f"{name}.{p}", self.shape.d_model) for p in ("weight", "bias"))
         return Norm(weight, bias, eps)
 
+    def rms_norm(self, name: str, *shape: int, offset: float = 0.0) -> Norm:
+        shape = shape or (self.shape.d_model,)
+        weight = self.take(f"{name}.weight", math.prod(shape)).view(shape)
+        return Norm(weight, torch.zeros_like(weight), self.config.rms_norm_eps, False, offset)
+
+    def widths(self, layer: int) -> list[int]:
+        """Of a layer's q, k and v."""
+        heads = self.heads(layer)
+        n_kv_heads = len(set(self.shape.groups(heads)))
+        return [count * self.shape.d_head for count in (len(heads), n_kv_heads, n_kv_heads)]
+
+    def qkv(self, name: str, widths: Sequence[int], bias: bool) -> list[Linear]:
+        return [
+            self.linear(f"{name}.{part}_proj", self.shape.d_model, width, bias)
+            for part, width in zip("qkv", widths, strict=True)
+        ]
+
+    def output(self, name: str, layer: int, bias: bool) -> Linear:
+        return self.linear(name, self.widths(layer)[0], self.shape.d_model, bias or self.is_cut)
+
+    def gated_mlp(self, name: str, activation: str, bias: bool = False) -> MLP:
+        d_model, d_mlp = self.shape.d_model, self.shape.d_mlp
+        gate, up = (self.linear(f"{name}.{p}_proj", d_model, d_mlp, bias) for p in ("gate", "up"))
+        return MLP(up, activation, self.linear(f"{name}.down_proj", d_mlp, d_model, bias), gate)
+
+    def window(self, layer: int) -> int | None:
+        slides = self.config.layer_types[layer] == "sliding_attention"
+        return self.config.sliding_window if slides else None
+
     def attention(
         self, layer: int, qkv: Linear, out: Linear, scoring: Scoring, **more: Any
     ) -> Attention:
@@ -153,32 +200,47 @@ class Parts:
         is_tied = self.config.tie_word_embeddings and torch.equal(embedding, unembedding)
         return embedding, embedding if is_tied else unembedding
 
-    def rotary(self, partial: bool = False) -> Rotary:
+    def rotary(self, partial: bool = False, layer_type: str | None = None) -> Rotary:
         """`partial`: whether this family can leave some of a head's coordinates unturned."""
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
         rope, d_head = self.config.rope_parameters, self.shape.d_head
-        if rope["rope_type"] == "default":
+        rope, device = rope if layer_type is None else rope[layer_type], self.checkpoint.device
+        compute = ROPE_INIT_FUNCTIONS.get(rope["rope_type"])
+        if compute is None:
             turned = int(d_head * rope.get("partial_rotary_factor", 1.0)) if partial else d_head
             steps = torch.arange(0, turned, 2, dtype=torch.float32, device="cpu")
             frequencies, factor = 1.0 / rope["rope_theta"] ** (steps / turned), 1.0
         else:
-            frequencies, factor = ROPE_INIT_FUNCTIONS[rope["rope_type"]](self.config, "cpu")
+            frequencies, factor = compute(self.config, "cpu", layer_type=layer_type)
         if 2 * len(frequencies) > d_head or (2 * len(frequencies) < d_head and not partial):
             raise HeadscopeError(
                 f"{self.checkpoint.name} turns {2 * len(frequencies)} of a head's {d_head} "
                 "coordinates, which its architecture cannot; correct partial_rotary_factor"
             )
-        return Rotary(frequencies.to(self.checkpoint.device), float(factor))
+        if compute is None or rope["rope_type"] != "longrope":
+            return Rotary(frequencies.to(device), float(factor))
+        short = rope["original_max_position_embeddings"]
+        long, _ = compute(self.config, "cpu", seq_len=short + 1, layer_type=layer_type)
+        return Rotary(frequencies.to(device), float(factor), long.to(device), short)
+
+    def rotary_network(self, block: Callable[[int], Block], offset: float = 0.0) -> Network:
+        """The embeddings and the final norm, by the names that Llama gave them, around blocks."""
+        self.ignore(".inv_freq")
+        embedding, unembedding = self.embeddings("embed_tokens.weight", "lm_head.weight")
+        blocks = tuple(map(block, range(self.shape.n_layers)))
+        return Network(embedding, None, blocks, self.rms_norm("norm", offset=offset), unembedding)
 
 
 def named_tensors(parts: Mapping[str, Linear | Norm | None], prefix: str) -> dict[str, Tensor]:
     """Layers as the tensors of torch's modules."""
     tensors = {}
     for name, part in parts.items():
-        if part is not None:
+        if part is not None and not isinstance(part, NoNorm):
             is_linear = isinstance(part, Linear)
-            tensors[f"{prefix}{name}.weight"] = part.weight.T if is_linear else part.weight
+            tensors[f"{prefix}{name}.weight"] = (
+                part.weight.T if is_linear else part.weight.flatten()
+            )
             if part.has_bias if isinstance(part, Linear) else part.centres:
                 tensors[f"{prefix}{name}.bias"] = part.bias
     return tensors
