@@ -222,6 +222,8 @@ def prune(
     repair: Annotated[
         str | None, optional("NAME", "none, mean or refit. Default: refit; mean for a task.")
     ] = None,
+    mean_by: MeanBy = None,
+    reference: Reference = None,
     metric: Annotated[
         str | None, optional("NAME", "loss, logit-diff, prob-diff or accuracy.")
     ] = None,
@@ -252,6 +254,7 @@ def prune(
     options |= {"remove": remove, "max_effect": max_effect, "step": step, "groups": groups}
     options |= {"eval_text": eval_text, "eval_tokens": eval_tokens, "controls": controls}
     options |= {"save": save, "dense": dense, "force": force, "resume": resume}
+    options |= {"mean_by": mean_by, "reference": reference}
     _run(hs.prune, model, options, method=method, repair=repair, metric=metric)
 
 

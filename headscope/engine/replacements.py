@@ -103,7 +103,7 @@ class MeanByPosition(Mean):
 
     def prepared(
         self, loop: Loop, places: Collection[Place], on_progress: OnProgress = silent
-    ) -> Fixed:
+    ) -> "_KnownByPosition":
         groups = by_template(self.reference)
         needed = [index for template in by_template(self.examples) for index in groups[template]]
         reference = OnDemand(self.reference.__getitem__, needed)

@@ -4,18 +4,21 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from headscope.data.examples import counted
 from headscope.errors import HeadscopeError, require_count
 from headscope.front.model import Model
 from headscope.model.devices import in_units
 from headscope.model.nodes import Head, parse_heads
 from headscope.results.base import Result
+from headscope.results.effect_table import reference_facts
+from headscope.results.rows import as_option
 from headscope.results.sheet import Bar, Sheet, Table, bars, digits_for, number
 from headscope.weights.card import REPAIRS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_NAMED = 48
+_MOST_NAMED = 200
 
 
 class Pruning(Result):
@@ -64,23 +67,35 @@ class Pruning(Result):
     def _title(self) -> str:
         return f"Pruning {len(self.removed)} of {len(self.run['heads'])} heads"
 
+    @property
+    def _is_view(self) -> bool:
+        return bool(self.run["options"].get("mean_by") == "position")
+
+    def _repair(self) -> list[tuple[str, str]]:
+        repair = self.run["options"]["repair"]
+        return (
+            reference_facts(self.run)
+            if self._is_view
+            else [("repair", f"{repair}: {REPAIRS[repair]}")]
+        )
+
     def _sheet(self, rows: int) -> Sheet:
         options = self.run["options"]
         sheet = Sheet(self._title(), self._facts())
         sheet.facts += [
             ("held out", self.run["held_out"]["summary"]),
             ("method", options["method"] + ", by whole key/value groups" * options["groups"]),
-            ("repair", f"{options['repair']}: {REPAIRS[options['repair']]}"),
+            *self._repair(),
             ("baseline", f"{options['metric']} {number(self.baseline)}"),
         ]
         if options["max_effect"] is not None:
             sheet.facts.append(("limit", f"an effect of {number(options['max_effect'])}"))
         if "kept" in self.df and self.df["kept"].notna().all():
-            names = f": {' '.join(self.kept)}" if len(self.kept) <= _MOST_NAMED else ""
-            share = self.df["kept"].iloc[-1]
-            sheet.facts.append(
-                ("kept", f"{share:.0%} of the behaviour, in {len(self.kept)} heads{names}")
-            )
+            share, heads = self.df["kept"].iloc[-1], counted(len(self.kept), "head")
+            sheet.facts.append(("kept", f"{share:.0%} of the behaviour, in {heads}"))
+        if "kept" in self.df:
+            listed = as_option(self.kept) if len(self.kept) <= _MOST_NAMED else "the file of --out"
+            sheet.facts.append(("--keep", listed))
         if saved := self.run.get("saved"):
             sheet.facts.append(
                 ("saved", f"{saved['folder']}, {in_units(saved['bytes'])} of weights")
@@ -90,6 +105,10 @@ class Pruning(Result):
         ]
         sheet.tables.append(self._curve(shown))
         sheet.notes.append(f"effect = pruned {options['metric']} − baseline, on the held-out data")
+        if self._is_view:
+            sheet.notes.append("this set is a view: it cannot be saved as a smaller model")
+        elif "kept" in self.df:
+            sheet.notes.append("to find a circuit, --mean-by position often needs far fewer heads")
         if "control" in self.df:
             sheet.notes.append("random: as many heads in a random order, with the same repair")
         if "quick" in self.df and (self.df["quick"].any() or "control" in self.df):
@@ -115,7 +134,8 @@ class Pruning(Result):
                 columns["<"] = bars(rows["effect"].tolist())
         if "kept" in rows and rows["kept"].notna().all():
             columns["kept"] = [f"{share:.0%}" for share in rows["kept"]]
-        columns["parameters"] = [f"{count:,}" for count in rows["parameters"]]
+        if not self._is_view:
+            columns["parameters"] = [f"{count:,}" for count in rows["parameters"]]
         return Table(list(columns), list(zip(*columns.values(), strict=True)))
 
     def _add_gains(self, sheet: Sheet) -> None:
@@ -147,7 +167,8 @@ class Pruning(Result):
         from headscope.results import plots
 
         options = self.run["options"]
-        curves = {f"{options['method']}, repair {options['repair']}": self.df}
+        how = "means by position" if self._is_view else f"repair {options['repair']}"
+        curves = {f"{options['method']}, {how}": self.df}
         controls = self.tables.get("controls")
         if controls is not None and by == "effect":
             if "quick" in self.df:

@@ -156,7 +156,7 @@ def test_a_task_stops_by_itself_and_reports_the_share_kept(circuit):
     result = hs.prune(circuit, hs.tasks.induction(16, length=12))
     assert result.kept == ["0.1", "1.0"]
     assert 0.9 <= result.df["kept"].iloc[-1] < 1.1
-    assert "of the behaviour, in 2 heads: 0.1 1.0" in repr(result)
+    assert "of the behaviour, in 2 heads --keep 0.1,1.0 " in " ".join(repr(result).split())
     assert result.run["held_out"]["sha256"] != result.run["data"]["sha256"]
 
 

@@ -22,7 +22,7 @@ from headscope.engine.replacements import Fixed
 from headscope.engine.shard import Shard, exactly
 from headscope.engine.sweep import Sums, measure, sweep
 from headscope.model.devices import fetch
-from headscope.model.edits import Constant, Edit
+from headscope.model.edits import Constant, Edit, Source
 from headscope.model.network import Network
 from headscope.model.nodes import Head, Node, Place
 
@@ -43,6 +43,7 @@ class Situation:
     is_task: bool
     seed: int
     number: int  # of the step; each scores on other examples
+    means_by_position: Source | None = None
 
     def sample(self, tokens: int) -> Sequence[Example]:
         return spread_over(self.calibration, tokens, self.number)
@@ -74,10 +75,10 @@ class Situation:
         return sums
 
     @cached_property
-    def repaired(self) -> Constant | None:
+    def repaired(self) -> Source | None:
         """What a removed head gives. Both kinds of position get what a bias would give."""
-        if self.repair == "none":
-            return None
+        if self.repair == "none" or self.means_by_position:
+            return self.means_by_position
         values = means(self.loop, self.sample(SCORING_TOKENS // 3), self.places)
         return Constant({place: mean[[1, 1]] for place, mean in values.items()})
 

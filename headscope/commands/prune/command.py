@@ -14,6 +14,7 @@ from headscope.commands.prune import curve, split
 from headscope.commands.prune.choice import Group
 from headscope.commands.prune.gains import gains
 from headscope.commands.prune.repair import check_refit_fits
+from headscope.commands.prune.small_sets import SmallSets, asks_for_small_set
 from headscope.commands.prune.steps import METHODS, Pruner, Settings
 from headscope.commands.request import ModelLike, Options, Request
 from headscope.commands.sweeping import Job
@@ -42,6 +43,8 @@ def prune(
     max_effect: float | None = None,
     method: str = "unique",
     repair: str | None = None,
+    mean_by: str | None = None,
+    reference: Data | None = None,
     metric: MetricLike | None = None,
     eval_text: Data | None = None,
     eval_tokens: int | str | None = None,
@@ -64,6 +67,8 @@ def prune(
             keeps 90% of its behaviour.
         method: `unique`, `michel`, `gates`, `ablation` or `random`.
         repair: `none`, `mean` (the default for a task) or `refit` (the default for text).
+        mean_by: `position` replaces heads as `ablate(keep=…)` does, by means over `reference`. It
+            finds far smaller sets for a task, but `.model` is then a view, and cannot be saved.
         metric: as for `ablate`, but not `kl`. `max_effect` bounds a rise in the loss, and a change
             of any other metric in either direction.
         eval_text: the held-out data; a lone string is a file name. By default, a part of `data`.
@@ -77,6 +82,7 @@ def prune(
     """
     require_choice("method", method, METHODS)
     _check_options(remove, max_effect, repair, metric, save, dense or force)
+    by_position = asks_for_small_set(mean_by, reference, repair, save is not None)
     step = None if step is None else require_count("--step", step)
     controls = require_count("--controls", controls, least=0)
     request = Request("prune", model, data, options)
@@ -97,6 +103,9 @@ def prune(
     candidates = _candidates(loaded, request.heads, groups)
     most = _how_many(remove, candidates)
     parts, is_task = _data(request, eval_text, eval_tokens)
+    small_sets = None
+    if by_position:
+        small_sets, parts = SmallSets.of(request, parts, is_task, reference)
     if remove is None and max_effect is None and not is_task:
         raise HeadscopeError("say when to stop, as in --remove 50% or --max-effect 0.05")
     repair = repair or ("mean" if is_task else "refit")
@@ -134,7 +143,8 @@ def prune(
         step,
         controls,
         request.seed,
-        output_bias,
+        output_bias and not by_position,
+        small_sets,
     )
     run = request.record(
         parts.calibration,
@@ -149,6 +159,8 @@ def prune(
         dense=bool(dense),
     )
     run |= {"held_out": parts.held_out.record(), "heads": [*map(str, loaded.heads)]}
+    if small_sets:
+        run["options"]["mean_by"], run["reference"] = mean_by, small_sets.reference.record()
     with job.loop(run, scoring, parts.held_out) as loop:
         pruner = Pruner(loaded, parts, settings, loop)
         if not pruner.has_behaviour:
@@ -190,8 +202,6 @@ def _pruned(pruner: Pruner, job: Job, run: dict[str, Any], on_progress: OnProgre
         staged(on_progress, steps_end, controls_end)(len(controls) / len(sets))
     network = pruner.finish(staged(on_progress, controls_end, 1))
     rows, tables = curve.tables(pruner, controls)
-    storage, length = pruner.repairer.storage, window_length(None, loaded.tokenizer)
-    tables["gains"] = gains(loaded.network, network, loaded.config, storage, length)
     if math.isfinite(pruner.limit):
         run["options"]["max_effect"] = pruner.limit
     result = Pruning(run, pruner.baseline, rows, tables)
@@ -199,6 +209,11 @@ def _pruned(pruner: Pruner, job: Job, run: dict[str, Any], on_progress: OnProgre
         warn(f"whole groups make {len(result.removed)} heads, not the {settings.most} of --remove")
     elif not result.removed:
         warn(f"no head can go within an effect of {pruner.limit:.3g}; raise --max-effect")
+    if settings.small_sets:
+        result.model = settings.small_sets.view(result.removed)
+        return result
+    storage, length = pruner.repairer.storage, window_length(None, loaded.tokenizer)
+    result.tables["gains"] = gains(loaded.network, network, loaded.config, storage, length)
     step = {
         "model": loaded.name,
         "revision": loaded.revision,

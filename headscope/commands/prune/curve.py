@@ -25,7 +25,7 @@ def tables(
     """The rows, and further tables. Each control comes with the number of its random order."""
     settings, model, history, whole = pruner.settings, pruner.model, pruner.history, pruner.whole
     rows, changes = _rows(history, whole)
-    sets = [step.heads for step in history]
+    sets = [[] if settings.small_sets else step.heads for step in history]  # a view is as large
     sizes = gains.sizes_without(model.network, model.config, sets, settings.output_bias)
     rows["parameters"], rows["kv_bytes"] = np.array(sizes).T
     if settings.is_task:

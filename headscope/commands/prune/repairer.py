@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from headscope.commands.prune import repair
+from headscope.commands.prune.small_sets import SmallSets
 from headscope.data.examples import Example, Examples, spread_over
 from headscope.engine.batching import Budget
 from headscope.engine.loop import Loop
@@ -31,6 +32,7 @@ class Repairer:
     calibration: Examples
     budget: Budget
     output_bias: bool
+    small_sets: SmallSets | None = None
     _latest: tuple[object, Network] | None = None
     _quick: repair.Refit | None = None
 
@@ -61,6 +63,8 @@ class Repairer:
         return self._latest[1]
 
     def _repaired(self, heads: list[Head], full: bool, on_progress: OnProgress) -> Network:
+        if self.small_sets:
+            return self.small_sets.network(heads)
         if not heads or self.kind == "none":
             return repair.cut(self.model.network, heads)
         if self.kind == "mean":

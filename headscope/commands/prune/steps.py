@@ -12,6 +12,7 @@ from headscope.commands.prune import choice
 from headscope.commands.prune.choice import Choose, Group, Situation
 from headscope.commands.prune.gates import by_gates
 from headscope.commands.prune.repairer import Repairer
+from headscope.commands.prune.small_sets import SmallSets
 from headscope.commands.prune.split import Split
 from headscope.commands.prune.unique import by_unique_part
 from headscope.engine.intervals import Floats, mean_interval
@@ -48,6 +49,7 @@ class Settings:
     controls: int
     seed: int
     output_bias: bool
+    small_sets: SmallSets | None = None  # with --mean-by position
 
     def step_size(self, n_heads: int, left: int) -> int:
         """A task's last heads each matter, so its steps shrink."""
@@ -69,7 +71,13 @@ class Pruner:
         budget = loop.worker.budget
         layers = {group[0].layer for group in settings.groups}
         self.repairer = Repairer(
-            model, settings.repair, layers, data.calibration, budget, settings.output_bias
+            model,
+            settings.repair,
+            layers,
+            data.calibration,
+            budget,
+            settings.output_bias,
+            settings.small_sets,
         )
         self.gone: list[Head] = []
         self.whole = self.measured([]).sums
@@ -119,7 +127,8 @@ class Pruner:
             whole, examples = self.model.network, self._data.calibration.items
             loop = Loop.here(whole if is_blind else self.repairer(self.gone, False), worker.budget)
             how = settings.repair, settings.is_task, settings.seed, len(self.history) - 1
-            now = Situation(loop, whole, settings.metric, examples, groups, *how)
+            source = settings.small_sets.source if settings.small_sets else None
+            now = Situation(loop, whole, settings.metric, examples, groups, *how, source)
             chosen = METHODS["random" if is_blind else settings.method](now, count)
             return {"units": np.array([groups.index(group) for group in chosen])}
 
