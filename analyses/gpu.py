@@ -46,6 +46,17 @@ COMMANDS: dict[str, tuple[Callable[[hs.Model], hs.Result], float]] = {
     "lens": (lambda m: hs.lens(m, n=4, by_position=True), 1e-3),
     "attribute": (lambda m: hs.attribute(m, n=4), 1e-3),
     "detect": (lambda m: hs.detect(m, n=2, confirm=True), 1e-3),
+    "generate": (
+        lambda m: hs.generate(
+            m.steered("resid1,1.0", towards="a b", away_from="c"),
+            ["one", "one two three"],
+            scale="0.1=2,mlp1@END=0",
+            temperature=0.8,
+            top_p=0.9,
+            max_tokens=12,
+        ),
+        1e-4,
+    ),
     "circuits": (lambda m: hs.circuits(m, layer=1, token="a", directions=1), 1e-3),
     "composition": (lambda m: hs.circuits(m, into="all"), 1e-4),
     "prune": (lambda m: hs.prune(m, **_PRUNE), 1e-3),

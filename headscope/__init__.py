@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from headscope.commands.circuits import circuits
     from headscope.commands.compare import compare
     from headscope.commands.detect.command import detect
+    from headscope.commands.generate import generate
     from headscope.commands.lens import lens
     from headscope.commands.patch import patch
     from headscope.commands.prune.command import prune
@@ -45,6 +46,7 @@ __all__ = [
     "circuits",
     "compare",
     "detect",
+    "generate",
     "lens",
     "load",
     "patch",

@@ -3,7 +3,6 @@
 import itertools
 import sys
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,6 +11,7 @@ from typer import Argument, Option
 
 import headscope as hs
 from headscope_cli.data_options import data
+from headscope_cli.generate import generate
 from headscope_cli.options import (
     ByPosition,
     MeanBy,
@@ -30,6 +30,8 @@ from headscope_cli.options import (
     sharing,
     with_ray_address,
 )
+from headscope_cli.running import run as _run
+from headscope_cli.running import say
 
 app = typer.Typer(
     add_completion=False,
@@ -53,34 +55,6 @@ def headscope(
     ] = False,
 ) -> None:
     """What each attention head of a language model does, and which ones matter."""
-
-
-def _run(verb: Callable[..., "hs.Result"], model: Any, options: dict[str, Any], **own: Any) -> Any:
-    json, top = options.pop("json"), options.pop("top")
-    try:
-        result = verb(model, **own, **options)
-    except KeyboardInterrupt as stop:
-        advice = "Next time, --resume DIR keeps finished work." * ("resume" in {**own, **options})
-        _say("stopped", " ".join(getattr(stop, "__notes__", [advice])))
-        raise typer.Exit(130) from None
-    except Exception as error:
-        if hasattr(error, "result") and isinstance(error.result, hs.Result):  # only a write failed
-            _show(error.result, json, top)
-        raise
-    _show(result, json, top)
-    return result
-
-
-def _show(result: "hs.Result", json: bool, top: int) -> None:
-    if json:
-        print(result.to_json())
-    else:
-        from rich.console import Console
-
-        # Any narrower, and numbers would be cut short.
-        Console(width=max(80, Console().width) if sys.stdout.isatty() else 100).print(
-            result.table(top)
-        )
 
 
 @app.command(epilog="Example: headscope ablate gpt2 --layer 5")
@@ -178,6 +152,11 @@ def detect(
     With no data option, it runs on --task induction.
     """
     _run(hs.detect, model, options, confirm=confirm, method=method)
+
+
+app.command(epilog='Example: headscope generate gpt2 --prompt "Once upon a time" --scale 5.5=0')(
+    generate
+)
 
 
 @app.command(epilog="Example: headscope circuits gpt2 --into 5.5:k")
@@ -308,17 +287,12 @@ def check(model: Model, **options: Any) -> None:
         raise typer.Exit(1)
 
 
-def _say(kind: str, message: object) -> None:
-    text = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(message))
-    print(f"{kind}: {text}", file=sys.stderr)
-
-
 def main() -> None:
-    warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+    warnings.showwarning = lambda message, *_, **__: say("warning", message)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")  # a legacy console must not cost the result
     try:
         app(with_ray_address(sys.argv[1:]), prog_name="headscope")
     except hs.HeadscopeError as error:
-        _say("error", error)
+        say("error", error)
         sys.exit(2)

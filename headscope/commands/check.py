@@ -64,7 +64,7 @@ def _compare(
     run: dict[str, Any],
 ) -> Parity:
     """The largest errors against transformers in float32 on the CPU."""
-    if model.removed:
+    if model.is_view:
         raise HeadscopeError("transformers cannot run a view; check the model that it came from")
     reference, is_half = Reference(model), model.dtype != torch.float32
     errors, rounding = dict.fromkeys(TOLERANCES, 0.0), dict.fromkeys(TOLERANCES, 0.0)

@@ -49,6 +49,8 @@ def circuits(
         raise HeadscopeError("--into ranks pairs of heads; use --token and --directions without it")
     request = Request("circuits", model, None, options, ModelOptions)
     loaded, heads = request.model, request.heads
+    if any(edit["edit"] != "replace" for edit in loaded.edits):
+        warn("circuits reads the weights, which a view leaves alone; save the view and load that")
     if token is not None and not isinstance(token, str):
         token = loaded.vocabulary.id_of(token)
     settings: dict[str, Any] = {

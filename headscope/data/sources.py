@@ -14,7 +14,7 @@ from headscope.data.chat import is_chat
 from headscope.data.columns import Columns, Record
 from headscope.data.corpus import corpus_of_files, corpus_of_table, is_list_of_paths
 from headscope.data.decoding import InputFile, is_file_like
-from headscope.data.examples import Examples, Tokens, quoted
+from headscope.data.examples import Example, Examples, counted, quoted
 from headscope.data.prompt_rows import table_examples
 from headscope.data.prompts import encode_prompts, prompt_examples, unmasked, warn_if_padded
 from headscope.data.records import BY_SUFFIX
@@ -150,15 +150,20 @@ def _prompts(source: RecordSource, tokenizer: Tokenizer, how: ReadOptions) -> Ex
     )
 
 
-def prompts_to_run(data: Any, tokenizer: Tokenizer, **options: Any) -> tuple[list[Tokens], bool]:
-    """For `Model.run`: the prompts alone, and whether `data` was a single one."""
+def prompts_to_run(data: Any, tokenizer: Tokenizer, **options: Any) -> tuple[Examples, bool]:
+    """For a model's own methods: prompts, never running text; and whether `data` was just one."""
     how = ReadOptions(**options)
+
+    def bare(prompts: Sequence[Any]) -> Examples:
+        items = [*map(Example, encode_prompts(prompts, tokenizer, how.bos, how.chat))]
+        return Examples(items, counted(len(items), "prompt"))
+
     if isinstance(data, str):
-        return encode_prompts([data], tokenizer, how.bos, how.chat), True
+        return bare([data]), True
     if isinstance(data, Task) or is_file_like(data):
         given = AsPrompts(data) if isinstance(data, os.PathLike) else data
-        return list(to_examples(given, tokenizer, **options).prompts), False
+        return to_examples(given, tokenizer, **options), False
     source = _in_memory(data, how.columns)
     if (prompts := _bare_prompts(source, tokenizer, how.columns)) is not None:
-        return encode_prompts(prompts, tokenizer, how.bos, how.chat), source.is_one
-    return list(_prompts(source, tokenizer, how).prompts), source.is_one
+        return bare(prompts), source.is_one
+    return _prompts(source, tokenizer, how), source.is_one

@@ -35,6 +35,12 @@ def printable(text: str) -> str:
     )
 
 
+def shared_length(*sequences: Sequence[Any]) -> int:
+    """How many first tokens, or characters, they all have in common."""
+    differing = (i for i, items in enumerate(zip(*sequences, strict=False)) if len({*items}) > 1)
+    return next(differing, min(map(len, sequences)))
+
+
 def _visible(text: str) -> str:
     return printable("".join(_VISIBLE.get(char, char) for char in text))
 
@@ -66,6 +72,7 @@ class Tokenizer:
     n_tokens: int
     max_length: int
     start_token: int | None
+    end_tokens: tuple[int, ...] = ()  # where generation stops
 
     def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
         """Token ids, with no start token added."""
@@ -94,6 +101,13 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.backend.decode(list(ids), clean_up_tokenization_spaces=False))
+
+    def continuation(self, prompt: Sequence[int], ids: Sequence[int]) -> str:
+        """The text of `ids` after a prompt. Alone, SentencePiece would drop their first space."""
+        if self.backend is None:
+            return "".join(self.texts(ids))
+        before, after = self.decode(prompt[-8:]), self.decode([*prompt[-8:], *ids])
+        return after[shared_length(before, after) :]
 
     def check_ids(self, ids: Sequence[int]) -> None:
         if ids and not 0 <= min(ids) <= max(ids) < self.n_tokens:

@@ -1,5 +1,6 @@
-"""Float32 products through oneDNN, which some CPUs do far faster than PyTorch's default BLAS."""
+"""Float32 products in forms that some CPUs do far faster than PyTorch's default BLAS call."""
 
+import math
 import time
 from collections.abc import Callable
 
@@ -8,11 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from headscope.engine.loop import Worker
-from headscope.model.layers import Linear, Multiply
-from headscope.model.network import Products
+from headscope.model.layers import Linear, Multiply, soft_cap
+from headscope.model.network import Network, Products
 from headscope.model.rows import Rows
 
 _ROWS, _TURNS, _GAIN = 1024, 3, 1.15
+_FEW_ROWS = 8
 
 
 def convolved(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -35,6 +37,45 @@ class OneDNN(Products):
         if linear not in self._copies:  # only GPT-2's layout makes this a copy
             self._copies[linear] = linear.weight.T.contiguous()
         return convolved(x, self._copies[linear], linear.bias if linear.has_bias else None)
+
+
+class FewRows(Products):
+    """For generation, whose products have a row or a few and only wait for memory.
+
+    BLAS may leave such a product to one thread. Cut into a batch, each thread reads its own part.
+    """
+
+    def __init__(self) -> None:
+        self._threads = torch.get_num_threads()
+        self._parts: dict[Linear, tuple[Tensor, Tensor]] = {}
+
+    def _gains(self, weight: Tensor, rows: int) -> bool:
+        is_plain = weight.is_cpu and weight.dtype == torch.float32
+        return is_plain and rows <= _FEW_ROWS and 1 < self._threads <= min(weight.shape)
+
+    def multiply(self, layer: int, rows: Rows) -> Multiply:
+        return self._multiply
+
+    def _multiply(self, linear: Linear, x: Tensor) -> Tensor:
+        if not self._gains(linear.weight, x.shape[1]):
+            return linear(x)
+        if linear not in self._parts:  # views, so they take no memory
+            count = math.gcd(self._threads, len(linear.bias))
+            weights = linear.weight.unflatten(1, (count, -1)).transpose(0, 1)
+            self._parts[linear] = weights, linear.bias.view(count, 1, -1)
+        weights, biases = self._parts[linear]
+        parts = torch.baddbmm(biases, x.expand(len(weights), -1, -1), weights)
+        return parts.transpose(0, 1).reshape(1, x.shape[1], -1)
+
+    def logits(self, network: Network, hidden: Tensor) -> Tensor:
+        """[1, row, d_model] → [1, row, vocab]"""
+        table, count = network.unembedding, self._threads
+        if not self._gains(table, hidden.shape[1]):
+            return network.logits(hidden)
+        even = len(table) // count * count
+        parts = table[:even].unflatten(0, (count, -1)) @ hidden.mT
+        logits = torch.cat([parts.flatten(0, 1), table[even:] @ hidden[0].T]).T[None]
+        return soft_cap(logits, network.logit_cap)
 
 
 def onednn_is_faster(worker: Worker) -> bool:

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -91,6 +92,7 @@ def load(
         examples = ", ".join(sorted(checkpoint.unused)[:3])
         warn(f"{name} holds {len(checkpoint.unused)} tensors that are not used, such as {examples}")
     wrapped = _wrap_tokenizer(tokenizer, config)
+    wrapped = replace(wrapped, end_tokens=_end_tokens(folder or model, config, wrapped.backend))
     return Model(
         network, wrapped, config, name, commit, folder, fingerprint, revision_name=revision
     )
@@ -166,6 +168,21 @@ def _tokenizer_if_any(source: str) -> Any:
         return _read_tokenizer(source)
     except HeadscopeError:
         return None  # token ids still work, and text gets an error that says what to pass
+
+
+def _end_tokens(source: Any, config: Any, backend: Any) -> tuple[int, ...]:
+    """Those of the generation config, as in transformers; else the model's or the tokenizer's."""
+    settings = getattr(source, "generation_config", None)
+    ends = getattr(settings, "eos_token_id", None)
+    if isinstance(source, Path) and (file := source / "generation_config.json").is_file():
+        try:
+            ends = dict(json.loads(file.read_bytes())).get("eos_token_id")
+        except (ValueError, TypeError, OSError) as error:
+            warn(f"{file} is damaged ({first_line(error)}), so its end tokens are not used")
+    for given in (ends, *(getattr(x, "eos_token_id", None) for x in (config, backend))):
+        if given is not None:
+            return tuple(given) if isinstance(given, list | tuple) else (given,)
+    return ()
 
 
 def _wrap_tokenizer(backend: Any, config: Any) -> Tokenizer:

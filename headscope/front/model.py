@@ -15,9 +15,11 @@ from headscope.data.sources import Data, Prompt, prompts_to_run, to_examples
 from headscope.data.tokenizer import Tokenizer
 from headscope.data.writing import PathLike
 from headscope.engine.batching import Budget
+from headscope.engine.generation import MAX_TOKENS, Sampling, continue_prompts
 from headscope.engine.loop import Loop
 from headscope.engine.means import means
-from headscope.errors import HeadscopeError
+from headscope.errors import HeadscopeError, warn
+from headscope.front import views
 from headscope.front.run import Run
 from headscope.model.devices import dtype_name
 from headscope.model.edits import Constant, Edit
@@ -37,8 +39,10 @@ from headscope.model.nodes import (
 from headscope.model.projections import HeadWeights
 from headscope.model.rows import check_positions
 from headscope.model.vocabulary import Vocabulary
+from headscope.weights.card import describe_edits, with_edits
 from headscope.weights.export import export
 from headscope.weights.families.parts import pruning_record, shape_of
+from headscope.weights.folding import folded
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,9 +59,10 @@ class Model:
     removed: Mapping[str, str] = field(default_factory=dict)  # node → what replaces it
     revision_name: str | None = None  # as it was asked for, such as step1000
     origin: "Model | None" = None  # of a view: the model without its edits
+    edits: tuple[views.EditRecord, ...] = ()  # of a view, in order, as results record them
 
     def __repr__(self) -> str:
-        view = f", without {', '.join(self.removed)}" if self.removed else ""
+        view = f", {describe_edits(self.edits)}" * self.is_view
         return (
             f"Model({self.name}: {self.n_layers} layers, {len(self.heads)} heads, "
             f"d_model {self.d_model}, {dtype_name(self.dtype)} on {self.device}{view})"
@@ -101,6 +106,10 @@ class Model:
             for number in block.attention.head_numbers
             if (head := Head(layer, number)) not in self.removed
         ]
+
+    @property
+    def is_view(self) -> bool:
+        return self.origin is not None
 
     @property
     def edited_nodes(self) -> list[Node]:
@@ -213,15 +222,15 @@ class Model:
 
         A list or a table of prompts, or a tokenizer's batch, gives a list of runs.
         """
-        encoded, single = prompts_to_run(
+        examples, single = prompts_to_run(
             prompt, self.tokenizer, bos=not no_bos, chat=chat, columns=Columns.parse(columns)
         )
         chosen = [self.find(head) for head in parse_heads(heads)]
-        for tokens in encoded:
+        for tokens in examples.prompts:
             check_positions(self.edited_nodes, [Example(tokens)])
         runs = [
             Run(self.network, tokens, self.tokenizer.labels(tokens), chosen, self.find)
-            for tokens in encoded
+            for tokens in examples.prompts
         ]
         return runs[0] if single else runs
 
@@ -250,29 +259,118 @@ class Model:
             loop = Loop.here(self.network, Budget.of(self.network))
             source = Constant(means(loop, examples.items, {node.place for node in nodes}))
             replacement = f"mean over {examples.summary} ({examples.record()['sha256'][:12]})"
-        edits = *self.network.edits, Edit(tuple(nodes), source=source)
-        names = [node.name if node.position is None else str(node) for node in nodes]
-        return replace(
-            self,
-            network=replace(self.network, edits=edits),
-            removed={**self.removed, **dict.fromkeys(names, replacement)},
-            origin=self.origin or self,
-        )
+        names = [str(node) for node in nodes]
+        record = {"edit": "replace", "nodes": names, "by": replacement}
+        view = self._with([Edit(tuple(nodes), source=source)], [record])
+        return replace(view, removed={**self.removed, **dict.fromkeys(names, replacement)})
 
-    def save(self, folder: PathLike, *, dense: bool = False, force: bool = False) -> Path:
-        """Write a pruned model as a checkpoint.
+    def scaled(
+        self, factors: views.FactorsLike | HeadsLike, factor: float | None = None
+    ) -> "Model":
+        """A view in which nodes are multiplied: 0 zeroes one, and 1 leaves it as it is.
 
         Args:
-            dense: an ordinary checkpoint with zeros for the heads, which needs no custom code.
+            factors: by node, as `{"9.9": 3}` or `"9.9=3,mlp2=0.5"`; or nodes, with one `factor`.
+        """
+        pairs = views.parse_factors(factors, factor)
+        by_node = views.once_each((n, x) for name, x in pairs for n in self.select_nodes(name))
+        return self._with(*views.scaling(by_node))
+
+    def steered(
+        self,
+        nodes: Mapping[Any, Any] | HeadsLike,
+        *,
+        towards: Data | None = None,
+        away_from: Data | None = None,
+        strength: float = 1.0,
+        no_bos: bool = False,
+        chat: bool = False,
+        columns: ColumnsLike | None = None,
+    ) -> "Model":
+        """A view in which `strength` times a vector is added to each of some nodes.
+
+        Args:
+            nodes: vectors by node, of d_head numbers for a head and d_model for any other; or
+                nodes alone. Each then gets its mean at the last token of the prompts `towards`,
+                less that of the prompts `away_from`.
+        """
+        strength, sides = (
+            views.finite("--strength", strength),
+            views.sides(nodes, towards, away_from),
+        )
+        if isinstance(nodes, Mapping):
+            given = views.once_each((n, nodes[k]) for k in nodes for n in self.select_nodes(k))
+            vectors = {
+                node: views.checked_vector(self.network, node, given[node]) for node in given
+            }
+            source = views.describe_vectors(vectors)
+        else:
+            how = {"bos": not no_bos, "chat": chat, "columns": Columns.parse(columns)}
+            chosen, prompts = self.select_nodes(nodes), views.read_sides(sides, self.tokenizer, how)
+            vectors = views.mean_differences(self.network, chosen, *prompts) if chosen else {}
+            source = " less ".join(f"{x.summary} ({x.record()['sha256'][:12]})" for x in prompts)
+        record = {
+            "edit": "steer",
+            "nodes": [*map(str, vectors)],
+            "strength": strength,
+            "by": source,
+        }
+        return self._with(views.steering(self.network, vectors, strength), [record])
+
+    def _with(self, edits: Sequence[Edit], records: Sequence[views.EditRecord]) -> "Model":
+        if not edits:
+            return self
+        network = replace(self.network, edits=(*self.network.edits, *edits))
+        origin = self.origin or self
+        return replace(self, network=network, origin=origin, edits=(*self.edits, *records))
+
+    def generate(
+        self,
+        prompt: Data,
+        *,
+        max_tokens: int = MAX_TOKENS,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int = 0,
+        as_ids: bool = False,
+        batch_size: int | None = None,
+        no_bos: bool = False,
+        chat: bool = False,
+        columns: ColumnsLike | None = None,
+    ) -> Any:
+        """What follows a prompt (text, token ids or a chat), as a string; a list for a list.
+
+        Args:
+            temperature: 0 takes the likeliest token; above that, tokens are drawn, by `seed`.
+            top_p: draw from the fewest likeliest tokens that have this much probability.
+            as_ids: give each continuation as a list of token ids.
+        """
+        sampling = Sampling(max_tokens, temperature, top_p, seed)
+        examples, single = prompts_to_run(
+            prompt, self.tokenizer, bos=not no_bos, chat=chat, columns=Columns.parse(columns)
+        )
+        budget = Budget.of(self.network, batch_size)
+        continued = continue_prompts(self.network, self.tokenizer, examples.items, sampling, budget)
+        if any(continuation.stop == "length" for continuation in continued):
+            warn(f"generation stopped early, at this model's length of {self.max_length:,} tokens")
+        texts = [
+            list(tokens) if as_ids else self.tokenizer.continuation(before, tokens)
+            for before, (tokens, _) in zip(examples.prompts, continued, strict=True)
+        ]
+        return texts[0] if single else texts
+
+    def save(self, folder: PathLike, *, dense: bool = False, force: bool = False) -> Path:
+        """Write a pruned model, or a view whose edits only change weights, as a checkpoint.
+
+        Args:
+            dense: an ordinary checkpoint with zeros for pruned heads, which needs no custom code.
             force: replace a model that is in the folder. Other files there are kept.
         """
-        if self.removed or not pruning_record(self.config):
-            raise HeadscopeError(
-                "only pruned models are saved; for a view's heads, use "
-                "prune(model, heads=…, remove='100%').model"
-            )
-        backend = self.tokenizer.backend
-        return export(self.network, self.config, backend, self.folder, folder, dense, force)
+        if not (self.is_view or pruning_record(self.config)):
+            raise HeadscopeError("only pruned models and views are saved; this model is unchanged")
+        network = folded(self.network, self.config, dense)
+        config = with_edits(self.config, self.name, self.edits)
+        return export(network, config, self.tokenizer, self.folder, folder, dense, force)
 
     def record(self) -> dict[str, Any]:
         """What a result stores about its model."""
@@ -288,4 +386,5 @@ class Model:
             "device": str(self.device),
             "dtype": dtype_name(self.dtype),
             "without": {str(head): how for head, how in self.removed.items()},
+            **({"edits": list(self.edits)} if self.is_view else {}),
         }

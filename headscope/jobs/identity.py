@@ -14,6 +14,7 @@ from headscope.engine.loop import digest
 from headscope.engine.metrics import Metric, UsersMetric
 from headscope.front.model import Model
 from headscope.model.devices import send
+from headscope.weights.card import describe_edits
 from headscope.weights.export import stored_tensors
 
 _FREE_TO_CHANGE = ("batch_size", "precision")
@@ -58,6 +59,13 @@ def _metric_signature(metric: Metric, examples: Examples, model: Model) -> str |
     return f"{value:.4g} on a probe, by code {code[:8]}"
 
 
+def _edits(model: Model) -> str | None:
+    """Removals alone are told apart by the line before, which is all that older folders have."""
+    if all(edit["edit"] == "replace" for edit in model.edits):
+        return None
+    return f"{digest(model.edits)[:8]} ({describe_edits(model.edits)})"
+
+
 def identity_of(
     model: Model, run: dict[str, Any], metric: Metric, examples: Examples
 ) -> dict[str, Any]:
@@ -75,6 +83,7 @@ def identity_of(
         "the hash of the model's weights": _weights_hash(model),
         "the hash of the model's config": digest(maths)[:16],
         "the model's removed heads": run["model"]["without"],
+        "the view's edits": _edits(model),
         "--dtype": run["model"]["dtype"],
         **{
             f"the hash of {label}": "{sha256:.12} ({tokens:,} tokens)".format(**run[key])

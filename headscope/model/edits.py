@@ -1,6 +1,7 @@
 """The one way to change an activation: x ← keep · x + (1 − keep) · source.
 
-Ablating and patching keep 0. A gate keeps 1, and asks for the gradient there.
+Ablating and patching keep 0, and so does steering, whose source is x plus a vector. Scaling keeps
+its factor. A gate keeps 1, and asks for the gradient there.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -29,6 +30,16 @@ class Constant:
 
     def __call__(self, place: Place, x: Tensor, rows: Rows) -> Tensor:
         return self.values[place].index_select(0, rows.positions.clamp(max=1))[None]
+
+
+@dataclass(frozen=True, eq=False)
+class Shifted:
+    """A source that is the activation itself, plus a vector."""
+
+    values: Mapping[Place, Tensor]  # [d_model], or [head, d_head]
+
+    def __call__(self, place: Place, x: Tensor, rows: Rows) -> Tensor:
+        return x + self.values[place]
 
 
 class Start(NamedTuple):

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from headscope.errors import HeadscopeError
 from headscope.model.attention import attend
-from headscope.model.edits import Edit, apply, keep_of
+from headscope.model.edits import Edit, Shifted, apply, keep_of
 from headscope.model.layers import MLP, Linear, Multiply, Norm, soft_cap
 from headscope.model.nodes import Head, Node, Place, Site
+from headscope.model.past import Past, Step
 from headscope.model.projections import Attention
 from headscope.model.rows import Rows
 
@@ -177,7 +178,7 @@ class Network:
         """[row]: the share of a layer's write, or of the stream, that the view lets through."""
         keep: Tensor | float = 1.0
         for edit in self.edits:
-            if place in edit.places:
+            if place in edit.places and not isinstance(edit.source, Shifted):
                 keep = keep * keep_of([edit], place, (), rows)[0, :, 0]
         return keep
 
@@ -214,13 +215,15 @@ class Network:
         frozen: range = range(0),
         outputs: Rows | None = None,
         products: Products = PLAIN,
+        past: Past | None = None,
     ) -> Tensor:
         """The residual stream after `layers`: [variant, row, d_model].
 
         A hook may widen the variant axis from 1, so what comes before it is computed once.
         `cache`, from an unedited pass, gives what is not recomputed: the residual stream at the
         first layer, keys and values outside `rows`, and the heads' outputs in `frozen` layers.
-        The last layer runs only at `outputs`, a subset of `rows`.
+        The last layer runs only at `outputs`, a subset of `rows`. `past` is the KV cache of
+        generation: it takes this pass's keys and values, and a `Step` attends to all it holds.
         """
         layers = range(len(self.blocks)) if layers is None else layers
         outputs = outputs or rows
@@ -234,7 +237,7 @@ class Network:
             if cache is not None and layer in frozen:
                 heads = cache.at((layer, "out"), queries)
             else:
-                heads = self.heads(layer, residual, rows, queries, hooks, cache, products)
+                heads = self.heads(layer, residual, rows, queries, hooks, cache, products, past)
             heads = _hooked(hooks, (layer, "out"), heads, queries)
             residual, visit = queries.take(residual, rows), self._visitor(hooks, layer, queries)
             residual = products.finish(block, layer, residual, heads, queries, visit)
@@ -259,6 +262,7 @@ class Network:
         hooks: Hooks,
         cache: Cache | None,
         products: Products = PLAIN,
+        past: Past | None = None,
     ) -> Tensor:
         """One layer's heads' outputs at `queries`: [variant, row, head, d_head]."""
         block = self.blocks[layer]
@@ -266,6 +270,10 @@ class Network:
         q = _hooked(hooks, (layer, "q"), queries.take(q, rows), queries)
         k = _hooked(hooks, (layer, "k"), k, rows)
         v = _hooked(hooks, (layer, "v"), v, rows)
+        if past is not None:
+            past.add(layer, k, v, rows)
+            if isinstance(rows.batch, Step):
+                return self.viewed((layer, "out"), past.attend(layer, q), rows)
         if cache is None or rows.count == rows.batch.real.sum():
             k, v = rows.as_keys(k), rows.as_keys(v)
         else:

@@ -86,6 +86,9 @@ class Batch:
     def rows(self) -> "Rows":
         return Rows(self, self.real)
 
+    def last_rows(self) -> "Rows":
+        return Rows(self, self.slots == self.real.sum(1, keepdims=True) - 1)
+
     def slots_of(self, position: int | str) -> Ints:
         return np.array([slot_of(position, example) for example in self.examples])
 

@@ -67,6 +67,8 @@ def check_addable(result: Result, model: Model) -> None:
     keys = ["revision", "heads"] + ["name"] * (not model.revision)
     if key := next((key for key in keys if theirs.get(key) != ours[key]), None):
         warn(f"a result may be of another model: its {key} is {theirs.get(key)}, not {ours[key]}")
+    elif theirs.get("edits") != ours.get("edits"):
+        warn("a result was measured under other edits than this report's model has")
 
 
 def added(result: Result, label: str) -> list[dict[str, Any]]:

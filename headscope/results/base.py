@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ from headscope.model.nodes import parse_head, parse_heads
 from headscope.results import files
 from headscope.results.rows import row_names, set_column
 from headscope.results.sheet import Sheet, for_notebook, for_terminal
-from headscope.weights.card import REPAIRS
+from headscope.weights.card import REPAIRS, describe_edits
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -135,6 +136,7 @@ class Result(ABC):
         revision = f" @ {model['revision'][:7]}" if model["revision"] else ""
         revision += f" ({model['revision_name']})" if model.get("revision_name") else ""
         view = f", without {', '.join(model['without'])}" if model["without"] else ""
+        view = f", {describe_edits(model['edits'])}" if model.get("edits") else view
         facts = [
             ("model", f"{model['name']}{revision}{view}, {model['dtype']} on {model['device']}")
         ]
@@ -151,6 +153,8 @@ class Result(ABC):
     def _subtitle(self) -> str:
         data = self.run["data"]
         name = "PARTIAL: " * ("partial" in self.run) + str(self.run["model"]["name"])
+        if edits := self.run["model"].get("edits"):
+            name += f" ({textwrap.shorten(describe_edits(edits), 70, placeholder='…')})"
         return name + (f" on {data['summary']}" if data else "")
 
     def _more(self, shown: int) -> list[str]:

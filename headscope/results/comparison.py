@@ -10,6 +10,7 @@ from headscope.results import files
 from headscope.results.base import Result
 from headscope.results.rows import row_names
 from headscope.results.sheet import Sheet, Table, digits_for, number
+from headscope.weights.card import describe_edits
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -88,6 +89,7 @@ def _traits(run: dict[str, Any]) -> dict[str, str]:
     return {
         "model": model["name"],
         "revision": revision,
+        "edits": describe_edits(model.get("edits", ())),
         "command": run["command"],
         "data": str(data.get("source", "prompts")),
         **{f"--{name}": f"{name} {value}" for name, value in settings.items()},

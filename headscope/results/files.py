@@ -54,7 +54,8 @@ def _kind(column: "pd.Series[Any]") -> str:
         return "Int64"
     if column.dtype.kind in "bif":
         return {"b": "bool", "i": "int64", "f": "float64"}[column.dtype.kind]
-    return "text" if all(isinstance(value, str) and value for value in column) else "json"
+    is_text = all(isinstance(x, str) and "\0" not in x for x in column)  # a NUL ends a CSV cell
+    return "text" if is_text else "json"
 
 
 def _stored(contents: Contents, *, per_example: bool) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from headscope.results.comparison import Comparison
 from headscope.results.detection import Detection
 from headscope.results.effects import Effects
 from headscope.results.forecast import Forecast
+from headscope.results.generation import Generation
 from headscope.results.lens import Lens
 from headscope.results.parity import Parity
 from headscope.results.pruning import Pruning
@@ -23,6 +24,7 @@ _BY_COMMAND: dict[str, type[Result]] = {
     "circuits": Circuits,
     "compare": Comparison,
     "detect": Detection,
+    "generate": Generation,
     "lens": Lens,
     "patch": Effects,
     "prune": Pruning,

@@ -1,7 +1,8 @@
-"""The model card of a pruned model."""
+"""The model card of a pruned or edited model."""
 
+import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +26,53 @@ def _by_file_name(data: str) -> str:
     return data if data.startswith(("'", '"')) else _FOLDERS.sub("", data)
 
 
+def _by_model_name(model: str) -> str:
+    name = model.partition(" (")[0]
+    if _HUB_NAME.fullmatch(name) and not Path(name).exists():
+        return model
+    return _FOLDERS.sub("", re.sub(r"[/\\]+(?= \(|$)", "", model))
+
+
+def describe_edits(edits: Sequence[Mapping[str, Any]]) -> str:
+    """A view's edits, as `Model.edits` records them."""
+    forms = {
+        "replace": "without {nodes}",
+        "scale": "{nodes} scaled by {factor:g}",
+        "steer": "{nodes} steered by {strength:g} × {by}",
+    }
+    return "; ".join(
+        forms[edit["edit"]].format_map({**edit, "nodes": ", ".join(edit["nodes"])})
+        for edit in edits
+    )
+
+
+def with_edits(config: Any, model: str, edits: Sequence[Mapping[str, Any]]) -> Any:
+    """A config that also lists these edits, for others to read: it names no file of the user's."""
+    config, model = copy.deepcopy(config), _by_model_name(model)
+    lines = [describe_edits([{**edit, "by": "a vector"}]) for edit in edits]
+    if lines:
+        earlier = getattr(config, "headscope_edits", None) or {"model": model, "edits": []}
+        config.headscope_edits = {**earlier, "edits": [*earlier["edits"], *lines]}
+    return config
+
+
+def card_of(config: Any) -> str:
+    """Of a model that was pruned, edited or both."""
+    pruning, edited = (getattr(config, name, None) for name in ("headscope", "headscope_edits"))
+    if not edited:
+        return model_card(config.headscope)
+    opening = (
+        "---\nlibrary_name: transformers\npipeline_tag: text-generation\n---\n\n"
+        f"# {_as_code(edited['model'])}, edited\n\nThe original model's licence applies.\n"
+    )
+    lines = "".join(f"- {_as_code(line)}\n" for line in edited["edits"])
+    section = f"\nThese edits were made with headscope, and are part of the weights:\n\n{lines}"
+    return (model_card(pruning) if pruning else opening) + section
+
+
 def without_folders(step: Mapping[str, Any]) -> dict[str, Any]:
     """A step of pruning for others to read: files by their names, and not by the user's paths."""
-    model = str(step["model"])
-    name = model.partition(" (")[0]
-    if not _HUB_NAME.fullmatch(name) or Path(name).exists():
-        model = _FOLDERS.sub("", re.sub(r"[/\\]+(?= \(|$)", "", model))
+    model = _by_model_name(str(step["model"]))
     effect, on, held_out = str(step["summary"]).partition(" on ")
     summary = effect + on + _by_file_name(held_out)
     return {**step, "model": model, "data": _by_file_name(str(step["data"])), "summary": summary}

@@ -1,6 +1,7 @@
-"""Saving a pruned model as a checkpoint. docs/pruning.md describes the folder."""
+"""Saving a pruned or edited model as a checkpoint. docs/pruning.md describes the folder."""
 
 import copy
+import json
 import shutil
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,16 +12,18 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from headscope.data.tokenizer import Tokenizer
 from headscope.data.writing import PathLike, check_folder, whole_folder
 from headscope.errors import HeadscopeError, first_line
 from headscope.model.devices import dtype_name, in_units
 from headscope.model.layers import Linear
 from headscope.model.network import Network
 from headscope.weights import hub
-from headscope.weights.card import model_card, without_folders
+from headscope.weights.card import card_of, without_folders
 from headscope.weights.checkpoint import WEIGHT_FILES
 from headscope.weights.families import FAMILIES, PRUNED_CODE
 from headscope.weights.families.parts import PRUNED_FORMAT_VERSION, pruning_record, shape_of
+from headscope.weights.folding import with_mlp_biases
 
 # What replacing a model deletes. Any other file in its folder is kept.
 _MODEL_FILES = (
@@ -149,7 +152,7 @@ def no_bias_in_dense(config: Any) -> HeadscopeError:
 def export(
     network: Network,
     config: Any,
-    tokenizer: Any,
+    tokenizer: Tokenizer,
     source: Path | None,
     path: PathLike,
     dense: bool,
@@ -157,11 +160,13 @@ def export(
 ) -> Path:
     folder = check_destination(path, force, network, config)
     dtype = narrowest_dtype(network, config)
-    heads = [list(block.attention.head_numbers) for block in network.blocks]
-    record = {**pruning_record(config), "dense": bool(dense), "heads": heads}
-    record["history"] = [without_folders(step) for step in record["history"]]
-    config = stock_config(config)
-    config.headscope, config.dtype = record, dtype_name(network.embedding.dtype)
+    record, config = pruning_record(config), stock_config(config)
+    config.dtype, dense = dtype_name(network.embedding.dtype), bool(dense or not record)
+    if record:
+        heads = [list(block.attention.head_numbers) for block in network.blocks]
+        history = [without_folders(step) for step in record["history"]]
+        config.headscope = {**record, "dense": dense, "heads": heads, "history": history}
+    network = with_mlp_biases(network, config)
     config.tie_word_embeddings = network.unembedding is network.embedding
     if dense:
         network = _as_dense(network, config)
@@ -178,17 +183,20 @@ def export(
     with whole_folder(folder, replacing=_MODEL_FILES) as scratch:
         try:
             save_file(tensors, scratch / "model.safetensors", metadata={"format": "pt"})
-            if tokenizer is not None:
-                tokenizer.save_pretrained(scratch)
+            if tokenizer.backend is not None:
+                tokenizer.backend.save_pretrained(scratch)
         except Exception as error:  # tokenizers raises bare Exceptions
             raise OSError(first_line(error)) from error
         config.save_pretrained(scratch)
         (scratch / "model.safetensors").chmod((scratch / "config.json").stat().st_mode)
-        (scratch / "README.md").write_text(model_card(record), encoding="utf-8")
+        (scratch / "README.md").write_text(card_of(config), encoding="utf-8")
         if not dense:
             shutil.copyfile(
                 Path(__file__).with_name(f"{PRUNED_CODE}.py"), scratch / f"{PRUNED_CODE}.py"
             )
         if source is not None and (source / "generation_config.json").is_file():
             shutil.copyfile(source / "generation_config.json", scratch / "generation_config.json")
+        elif tokenizer.end_tokens:  # a model from memory
+            settings = json.dumps({"eos_token_id": tokenizer.end_tokens})
+            (scratch / "generation_config.json").write_text(settings, encoding="utf-8")
     return folder

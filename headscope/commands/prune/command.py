@@ -96,7 +96,7 @@ def prune(
             )
 
     loaded = request.model
-    if loaded.removed:
+    if loaded.is_view:
         raise HeadscopeError("a view cannot be pruned; prune the model that it came from")
     if save is not None:
         export.check_destination(save, force, loaded.network, loaded.config)

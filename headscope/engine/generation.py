@@ -1,0 +1,175 @@
+"""Continuing prompts a token at a time, on the one forward pass."""
+
+import math
+import numbers
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headscope.data.examples import Example, Tokens, digest_of
+from headscope.data.tokenizer import Tokenizer
+from headscope.engine.backends import FewRows
+from headscope.engine.batching import Budget, in_shards
+from headscope.engine.progress import OnProgress, silent
+from headscope.errors import HeadscopeError, require_count
+from headscope.model.devices import send
+from headscope.model.network import Network
+from headscope.model.past import Past, Step
+from headscope.model.rows import Batch, Ints, check_positions
+
+MAX_TOKENS = 50
+Stop: TypeAlias = Literal["end", "max-tokens", "length"]
+OnTokens: TypeAlias = Callable[[Sequence[int]], None]  # gets a continuation so far
+_ROOMIER = 16  # than a sweep's shards, which keep far more of each token than keys and values
+_MOST_PROMPTS = 128  # each has a row of logits
+
+
+class Continuation(NamedTuple):
+    tokens: Tokens  # without the prompt, and without an end token
+    stop: Stop
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are chosen, and how many."""
+
+    max_tokens: int = MAX_TOKENS
+    temperature: float = 0.0  # 0 is greedy
+    top_p: float = 1.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        temperature, top_p = self.temperature, self.top_p
+        if not (isinstance(temperature, numbers.Real) and 0 <= float(temperature) < math.inf):
+            raise HeadscopeError(
+                f"--temperature is {temperature!r}; give a finite number, 0 or more (0 is greedy)"
+            )
+        if not (isinstance(top_p, numbers.Real) and 0 < float(top_p) <= 1):
+            raise HeadscopeError(f"--top-p is {top_p!r}; give a number above 0, and at most 1")
+        object.__setattr__(self, "max_tokens", require_count("--max-tokens", self.max_tokens))
+        object.__setattr__(self, "seed", require_count("--seed", self.seed, least=0))
+        object.__setattr__(self, "temperature", float(temperature))
+        object.__setattr__(self, "top_p", float(top_p))
+
+    def choose(self, logits: Tensor, generators: Sequence[np.random.Generator]) -> Ints:
+        """[batch, vocab] → a token each; −1 where the logits are not finite.
+
+        Tokens race, each with its own exponential clock (the Gumbel-max trick). With the same
+        clocks, two models then choose alike unless their distributions really differ.
+        """
+        peak, tokens = logits.max(-1)
+        if self.temperature:
+            odds = ((logits - peak[:, None]) / max(self.temperature, 1e-30)).exp_()
+            if self.top_p < 1:
+                ranked = odds.sort(descending=True).values
+                totals = ranked.cumsum(-1)
+                last = (totals < self.top_p * totals[:, -1:]).sum(-1, keepdim=True)
+                odds *= odds >= ranked.gather(-1, last)
+            clocks = [rng.standard_exponential(odds.shape[1], np.float32) for rng in generators]
+            tokens = (odds / send(np.stack(clocks), odds.device).clamp_(min=1e-30)).argmax(-1)
+        return tokens.where(peak.isfinite(), -1).cpu().numpy()
+
+
+@torch.no_grad()
+def continue_prompts(
+    network: Network,
+    tokenizer: Tokenizer,
+    examples: Sequence[Example],
+    sampling: Sampling,
+    budget: Budget,
+    on_tokens: OnTokens | None = None,
+    on_progress: OnProgress = silent,
+) -> list[Continuation]:
+    """Each prompt has its own random numbers, whatever its batch. So has each repeat of one."""
+    examples, repeats, seeds = list(examples), Counter[Tokens](), []
+    check_positions((node for edit in network.edits for node in edit.nodes), examples)
+    for example in examples:
+        seeds.append([*digest_of(sampling.seed, example.tokens)[:16], repeats[example.tokens]])
+        repeats[example.tokens] += 1
+    limits = [min(sampling.max_tokens, tokenizer.max_length - len(e.tokens)) for e in examples]
+    lengths = [len(e.tokens) + limit for e, limit in zip(examples, limits, strict=True)]
+    budget = replace(
+        budget, tokens=budget.tokens * _ROOMIER, sequences=budget.sequences or _MOST_PROMPTS
+    )
+    continuations: dict[int, Continuation] = {}
+    for shard, attempt in in_shards(lengths, budget):
+        texts = [
+            _Text(examples[i], limits[i], np.random.default_rng(seeds[i]), [], False) for i in shard
+        ]
+        with attempt:
+            decoder = _Decoder(network, texts, sampling, tokenizer.end_tokens)
+            while decoder.live:
+                decoder.advance()
+                if on_tokens:
+                    on_tokens(texts[0].tokens)
+                done = sum(1 if text.is_over else len(text.tokens) / text.limit for text in texts)
+                on_progress((len(continuations) + done) / len(examples))
+            continuations |= {i: t.outcome(sampling) for i, t in zip(shard, texts, strict=True)}
+    return [continuations[index] for index in range(len(examples))]
+
+
+@dataclass
+class _Text:
+    """A continuation in the making."""
+
+    example: Example
+    limit: int
+    generator: np.random.Generator
+    tokens: list[int]
+    met_end_token: bool
+
+    @property
+    def is_over(self) -> bool:
+        return self.met_end_token or len(self.tokens) >= self.limit
+
+    def outcome(self, sampling: Sampling) -> Continuation:
+        cut: Stop = "length" if self.limit < sampling.max_tokens else "max-tokens"
+        return Continuation(tuple(self.tokens), "end" if self.met_end_token else cut)
+
+
+class _Decoder:
+    """One batch. A continuation leaves it as soon as it is over."""
+
+    def __init__(
+        self,
+        network: Network,
+        texts: Sequence[_Text],
+        sampling: Sampling,
+        end_tokens: Collection[int],
+    ) -> None:
+        self._network, self._sampling, self._end_tokens = network, sampling, end_tokens
+        self.live = [text for text in texts if not text.is_over]
+        self._layers = [block.attention for block in network.blocks]
+        self._past, self._products = Past(self._layers, 0), FewRows()
+        # From these lengths on LongRoPE turns every position otherwise, so the cache is redone.
+        rotaries = (layer.rotary for layer in self._layers if layer.rotary)
+        self._outdating = {r.short_length + 1 for r in rotaries if r.long_frequencies is not None}
+
+    def _logits(self) -> Tensor:
+        network, examples = self._network, [text.example for text in self.live]
+        lengths = np.array([len(text.example.tokens) + len(text.tokens) for text in self.live])
+        if self.live[0].tokens and self._outdating.isdisjoint(lengths):
+            newest = np.array([text.tokens[-1] for text in self.live])
+            rows = last = Step(examples, network.device, newest, lengths - 1).rows()
+        else:
+            batch = Batch(examples, network.device, branches=[[(*t.tokens,)] for t in self.live])
+            rows, last, self._past = batch.rows(), batch.last_rows(), Past(self._layers, batch.size)
+        residual = network.forward(rows, {}, outputs=last, products=self._products, past=self._past)
+        return self._products.logits(network, network.final_norm(residual))[0]
+
+    def advance(self) -> None:
+        chosen = self._sampling.choose(self._logits(), [text.generator for text in self.live])
+        if chosen.min() < 0:
+            raise self._network.not_finite()
+        for text, token in zip(self.live, chosen.tolist(), strict=True):
+            text.met_end_token = token in self._end_tokens
+            text.tokens += [token] * (not text.met_end_token)
+        going = np.flatnonzero([not text.is_over for text in self.live])
+        if len(going) < len(self.live):
+            self.live = [self.live[index] for index in going]
+            self._past.retain(send(going, self._network.device))

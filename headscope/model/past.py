@@ -1,0 +1,127 @@
+"""The KV cache of generation, and the batch of one new token per prompt that reads it."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from headscope.data.examples import Example
+from headscope.model.attention import attention
+from headscope.model.devices import send
+from headscope.model.projections import Attention
+from headscope.model.rows import Batch, Ints, Rows
+
+_GROWTH = 64  # columns that a cache gains at a time
+
+
+class Step(Batch):
+    """The newest token of each continuation. It is at no position of its prompt."""
+
+    def __init__(
+        self, examples: Sequence[Example], device: torch.device, tokens: Ints, positions: Ints
+    ) -> None:
+        super().__init__(examples, device, [1] * len(examples))
+        self.tokens[:, 0], self.positions[:, 0] = tokens, positions
+
+    def slots_of(self, position: int | str) -> Ints:
+        return np.full(self.size, -1)
+
+
+class _Columns:
+    """Where some rows go in a cache. Under a window, a key takes the column of the one it ousts."""
+
+    def __init__(self, rows: Rows, window: int | None) -> None:
+        positions, self._device = rows.host(rows.batch.positions), rows.batch.device
+        self._lengths = rows.batch.positions.max(1) + 1
+        size = window or int(self._lengths.max())
+        (latest,) = np.nonzero(positions >= self._lengths[rows.example] - size)
+        self.rows = None if len(latest) == rows.count else send(latest, self._device)
+        self.example = send(rows.example[latest], self._device)
+        self.column = send(positions[latest] % size, self._device)
+        self.filled = min(size, int(self._lengths.max()))
+
+    @cached_property
+    def visible(self) -> Tensor | None:
+        """[batch, 1, 1, key], unless every continuation has filled every column."""
+        if self._lengths.min() >= self.filled:
+            return None
+        return send(np.arange(self.filled) < self._lengths[:, None, None, None], self._device)
+
+
+class _LayerPast:
+    """One layer's keys and values, once for each key/value head however many heads read it."""
+
+    def __init__(self, layer: Attention, size: int) -> None:
+        self.scoring, weight = layer.scoring, layer.qkv.weight
+        self._held = weight.new_zeros(2, size, layer.n_kv_heads, 0, layer.d_head)
+        groups = np.array(layer.groups)
+        readers = [np.flatnonzero(groups == group) for group in np.unique(groups)]
+        # Pruning leaves groups of unequal size. A short one is filled up with its own heads.
+        seats = np.array([np.resize(heads, max(map(len, readers))) for heads in readers])
+        self._first_readers = None if seats.shape[1] == 1 else send(seats[:, 0], weight.device)
+        self._seats: tuple[Tensor, Tensor] | None = None
+        if not np.array_equal(seats.ravel(), np.arange(layer.n_heads)):
+            back = np.unique(seats, return_index=True)[1]
+            self._seats = send(seats.ravel(), weight.device), send(back, weight.device)
+
+    def add(self, k: Tensor, v: Tensor, columns: _Columns) -> None:
+        if (missing := columns.filled - self._held.shape[3]) > 0:
+            room = (self.scoring.window or np.inf) - columns.filled
+            self._held = F.pad(self._held, (0, 0, 0, missing + int(min(room, _GROWTH))))
+        both = torch.cat([k, v])
+        if self._first_readers is not None:
+            both = both.index_select(2, self._first_readers)
+        if columns.rows is not None:
+            both = both.index_select(1, columns.rows)
+        self._held[:, columns.example, :, columns.column] = both.transpose(0, 1)
+
+    def attend(self, q: Tensor, columns: _Columns) -> Tensor:
+        """The heads of a group stand as its queries, so that its keys are read once."""
+        k, v = self._held[:, :, :, : columns.filled]
+        if self._seats is not None:
+            q = q.index_select(2, self._seats[0])
+        grouped, scoring = q.reshape(*k.shape[:2], -1, k.shape[-1]), self.scoring
+        mixed = attention(grouped, k, v, scoring.scale, visible=columns.visible, cap=scoring.cap)
+        mixed = mixed.reshape(q.shape)
+        return mixed if self._seats is None else mixed.index_select(2, self._seats[1])
+
+    def retain(self, examples: Tensor) -> None:
+        self._held = self._held.index_select(1, examples)
+
+
+class Past:
+    """What a batch of continuations has seen. A pass over the prompts fills it first."""
+
+    def __init__(self, layers: Sequence[Attention], size: int) -> None:
+        self._layers = {i: _LayerPast(x, size) for i, x in enumerate(layers) if x.n_heads}
+        self._rows: Rows | None = None
+        self._columns: dict[int | None, _Columns] = {}  # of those rows, by window
+
+    @property
+    def nbytes(self) -> int:
+        return sum(layer._held.nbytes for layer in self._layers.values())
+
+    def add(self, layer: int, k: Tensor, v: Tensor, rows: Rows) -> None:
+        """`k` and `v` are [1, row, head, d_head]."""
+        if layer not in self._layers:
+            return
+        if rows is not self._rows:
+            self._rows, self._columns = rows, {}
+        window = self._layers[layer].scoring.window
+        if window not in self._columns:
+            self._columns[window] = _Columns(rows, window)
+        self._layers[layer].add(k, v, self._columns[window])
+
+    def attend(self, layer: int, q: Tensor) -> Tensor:
+        """The heads' outputs for the step that was added last."""
+        if layer not in self._layers:
+            return q
+        return self._layers[layer].attend(q, self._columns[self._layers[layer].scoring.window])
+
+    def retain(self, examples: Tensor) -> None:
+        """Forget the continuations that have ended."""
+        for layer in self._layers.values():
+            layer.retain(examples)
