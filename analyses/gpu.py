@@ -39,6 +39,7 @@ COMMANDS: dict[str, tuple[Callable[[hs.Model], hs.Result], float]] = {
         lambda m: hs.ablate(m.without("0.0,mlp1@2"), layer=2, together=True, **_TEXT),
         1e-4,
     ),
+    "ablate --keep": (lambda m: hs.ablate(m, task="ioi", n=8, keep="0.1@S2,2.0@END,mlp0"), 1e-3),
     "ablate --verify": (lambda m: hs.ablate(m, task="ioi", n=4, verify=12), 1e-3),
     "patch": (lambda m: hs.patch(m, n=4, site="out,q,k,v,pattern", by_position=True), 1e-3),
     "patch a path": (lambda m: hs.patch(m, n=4, nodes="heads,embed", to="2.1:qv,mlp2"), 1e-3),
@@ -46,6 +47,10 @@ COMMANDS: dict[str, tuple[Callable[[hs.Model], hs.Result], float]] = {
     "lens": (lambda m: hs.lens(m, n=4, by_position=True), 1e-3),
     "attribute": (lambda m: hs.attribute(m, n=4), 1e-3),
     "detect": (lambda m: hs.detect(m, n=2, confirm=True), 1e-3),
+    "detect --attends": (
+        lambda m: hs.detect(m, task="ioi", n=4, attends="END:IO", position="END"),
+        1e-3,
+    ),
     "generate": (
         lambda m: hs.generate(
             m.steered("resid1,1.0", towards="a b", away_from="c"),
@@ -62,6 +67,10 @@ COMMANDS: dict[str, tuple[Callable[[hs.Model], hs.Result], float]] = {
     "prune": (lambda m: hs.prune(m, **_PRUNE), 1e-3),
     "prune a layer": (
         lambda m: hs.prune(m, layer=1, method="gates", repair="mean", **_PRUNE),
+        1e-3,
+    ),
+    "prune by position": (
+        lambda m: hs.prune(m, task="ioi", n=16, mean_by="position", metric="loss", remove=4),
         1e-3,
     ),
     "report": (lambda m: hs.report(m, exact=True), 1e-3),

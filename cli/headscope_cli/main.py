@@ -128,19 +128,24 @@ def attribute(
     metric: Annotated[
         str | None, optional("NAME", "logit, or logit-diff: the default with wrong answers.")
     ] = None,
+    position: Annotated[str | None, optional("END|S2|3", "Split the logit at this one.")] = None,
     **options: Any,
 ) -> None:
     """Split a logit into what each head and MLP wrote.
 
     With no data option, it runs on --task ioi.
     """
-    _run(hs.attribute, model, options, metric=metric)
+    _run(hs.attribute, model, options, metric=metric, position=position)
 
 
 @app.command(epilog="Example: headscope detect gpt2 --confirm")
 @sharing(selection, data, loading, output)
 def detect(
     model: Model,
+    attends: Annotated[
+        list[str] | None, optional("END:IO", "Score the attention from one position to another.")
+    ] = None,
+    position: Annotated[str | None, optional("END|S2|3", "Count only the queries there.")] = None,
     confirm: Annotated[
         bool, Option("--confirm", help="Remove the induction heads, and name what feeds them.")
     ] = False,
@@ -151,6 +156,7 @@ def detect(
 
     With no data option, it runs on --task induction.
     """
+    options |= {"attends": attends, "position": position}
     _run(hs.detect, model, options, confirm=confirm, method=method)
 
 

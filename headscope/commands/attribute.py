@@ -5,6 +5,7 @@ and the stream is a sum of what each component wrote. A norm after attention is 
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Unpack
 
@@ -19,17 +20,17 @@ from headscope.data.examples import Example, Examples
 from headscope.data.sources import Data
 from headscope.engine.batching import in_shards
 from headscope.engine.intervals import Floats, mean_interval
-from headscope.engine.layout import Layout, fed_length
+from headscope.engine.layout import Layout, fed_length, fed_prompt
 from headscope.engine.metrics import Metric, choose_metric
 from headscope.engine.progress import progress_bar
 from headscope.engine.readout import Readout
-from headscope.errors import require_choice
+from headscope.errors import HeadscopeError, require_choice
 from headscope.front.model import Model
 from headscope.model.devices import fetch, send
 from headscope.model.layers import soft_cap
 from headscope.model.network import Hook
-from headscope.model.nodes import Head, Node, Place
-from headscope.model.rows import Rows
+from headscope.model.nodes import Head, Node, Place, Position, parse_position
+from headscope.model.rows import Rows, slot_of
 from headscope.results.attribution import Attribution
 from headscope.results.rows import per_example_rows
 
@@ -41,6 +42,7 @@ def attribute(
     data: Data | None = None,
     *,
     metric: str | None = None,
+    position: int | str | None = None,
     **options: Unpack[Options],
 ) -> Attribution:
     """Split a logit, or a logit difference, into what each component wrote toward it.
@@ -48,19 +50,25 @@ def attribute(
     Args:
         data: by default the `ioi` task. Without answers, each next token is the answer.
         metric: `logit`, or `logit-diff`, the default where examples have wrong answers.
+        position: split the logit at this position: a name, or a number. It is that of the answers'
+            first token, or else of the token that follows.
     """
+    position = None if position is None else parse_position(position)
     request = Request("attribute", model, data, options)
     heads, examples = request.heads, request.examples("ioi")
     if metric is None:
         metric = "logit-diff" if all(example.wrong for example in examples) else "logit"
     require_choice("metric", metric, _METRICS)
     scoring = choose_metric(_METRICS[metric], examples.items)
-    run = request.record(examples, metric=metric)
+    items = examples.items if position is None else _predicting_at(position, examples, scoring)
+    run = request.record(
+        examples, metric=metric, position=None if position is None else str(position)
+    )
     if any(len(example.answers) > 1 or len(example.wrong) > 1 for example in examples):
         run["data"]["notes"].append(
             "each list of answers is averaged here; ablate and patch take P(any answer) instead"
         )
-    sums, weights = _sums(request, examples, scoring)
+    sums, weights = _sums(request, items, scoring, position)
     total = float(sums.pop("total").sum() / weights.sum())
     for name in {"normalizer", "offset"} & sums.keys():
         if not sums[name].any():
@@ -70,12 +78,39 @@ def attribute(
     return request.deliver(Attribution(run, total, *_tables(sums, weights)))
 
 
+def _predicting_at(position: int | str, examples: Examples, metric: Metric) -> list[Example]:
+    """One position predicts one token, so answers are cut to their first."""
+    items = []
+    for number, example in enumerate(examples, 1):
+        origin = example.origin or f"example {number}"
+        if not 0 <= slot_of(position, example) < len(fed_prompt(example, metric)):
+            raise HeadscopeError(
+                f"{origin} has {len(example.tokens)} tokens, and predicts nothing at position "
+                f"{position}; give an earlier position{', or answers' * (not example.answers)}"
+            )
+        right, wrong = (tuple(a[:1] for a in each) for each in (example.answers, example.wrong))
+        if metric.reads_wrong and set(right) == set(wrong):
+            raise HeadscopeError(
+                f"in {origin}, the answer and the wrong one begin with the same token, and "
+                "--position scores that token alone; drop --position, or that example"
+            )
+        items.append(replace(example, answers=right, wrong=wrong))
+    return items
+
+
 class _Shares:
     """One shard's pass. Each write becomes one number per row as soon as it is made."""
 
-    def __init__(self, model: Model, readout: Readout, examples: Sequence[Example], metric: Metric):
+    def __init__(
+        self,
+        model: Model,
+        readout: Readout,
+        examples: Sequence[Example],
+        metric: Metric,
+        at: Position,
+    ):
         self._network, self._readout = model.network, readout
-        self.layout = layout = Layout(examples, metric, model.device)
+        self.layout = layout = Layout(examples, metric, model.device, at=at)
         self._compares = metric.reads_wrong
         share = layout.right / layout.right.sum(1, keepdims=True)
         share -= layout.wrong / layout.wrong.sum(1, keepdims=True).clip(1)
@@ -160,7 +195,9 @@ class _Shares:
 
 
 @torch.no_grad()
-def _sums(request: Request, examples: Examples, metric: Metric) -> tuple[dict[str, Floats], Floats]:
+def _sums(
+    request: Request, examples: Sequence[Example], metric: Metric, at: Position
+) -> tuple[dict[str, Floats], Floats]:
     """Per component and example; and the examples' weights."""
     network, weights = request.model.network, np.zeros(len(examples))
     readout = Readout(network.unembedding, network.logit_cap)
@@ -168,7 +205,7 @@ def _sums(request: Request, examples: Examples, metric: Metric) -> tuple[dict[st
     with progress_bar("Attributing", request.progress) as bar:
         for shard, attempt in in_shards([fed_length(e, metric) for e in examples], request.budget):
             with attempt:
-                shares = _Shares(request.model, readout, [examples.items[i] for i in shard], metric)
+                shares = _Shares(request.model, readout, [examples[i] for i in shard], metric, at)
                 for name, part in shares.sums().items():
                     sums.setdefault(name, np.zeros(len(examples)))[shard] = part
                 weights[shard] = shares.layout.weights

@@ -3,6 +3,7 @@
 import difflib
 import os
 import platform
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -45,6 +46,7 @@ _NEEDS = {
     "chat": "--prompt or --prompts",
 }
 _SCORE_NO_ANSWERS = ("check", "detect")
+_OPENING_TOKENS = 64
 _LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "pandas")
 
 
@@ -74,6 +76,14 @@ class Options(ModelOptions, total=False):
     seed: int | None
     no_bos: bool
     batch_size: int | None
+
+
+def _has_no_name(examples: Examples) -> bool:
+    """Whether it is text from memory, which messages call "the DataFrame" or the like."""
+    details = examples.details
+    return len(details.get("prompts", ())) > 1 or bool(
+        re.fullmatch(r"the \w+", details.get("source", ""))
+    )
 
 
 class Request:
@@ -251,6 +261,10 @@ class Request:
             **own,
         }
         data = examples.record() if examples else None
+        if data and examples and _has_no_name(examples):
+            tokenizer = self.model.tokenizer
+            first = tokenizer.without_start(examples.items[0].tokens)
+            data["opening"] = tokenizer.decode(first[:_OPENING_TOKENS])
         if data and self._asked and self.command not in _SCORE_NO_ANSWERS:
             data["notes"] += Trial(self.model, self.budget).notes(self._asked)
         return {

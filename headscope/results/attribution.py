@@ -23,7 +23,7 @@ class Attribution(Result):
     """Each component's direct share of `baseline`, the model's own logit or logit difference."""
 
     def _title(self) -> str:
-        return f"Direct attribution of the {self.run['options']['metric']}"
+        return f"Direct attribution of the {self.run['options']['metric']}{self._at_position()}"
 
     def _components(self, count: int, by: str | None = None) -> pd.DataFrame:
         ranked = self.ranked(by)
@@ -51,6 +51,6 @@ class Attribution(Result):
         from headscope.results import plots
 
         rows = self._components(_BARS, by)
-        label = f"share of the {self.run['options']['metric']}" if by == "effect" else by
+        label = f"contribution to the {self.run['options']['metric']}" if by == "effect" else by
         plots.ranked_bars(ax, rows["component"].tolist(), rows, by, label)
         plots.entitle(ax, f"{self._title()}: the largest {len(rows)}", self._subtitle())

@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from headscope.model.nodes import parse_head, parse_heads
 from headscope.results import files
 from headscope.results.rows import row_names, set_column
 from headscope.results.sheet import Sheet, for_notebook, for_terminal
+from headscope.results.titles import subtitle
 from headscope.weights.card import REPAIRS, describe_edits
 
 if TYPE_CHECKING:
@@ -77,8 +77,13 @@ class Result(ABC):
         strength = self.df[column].abs() if column in ("effect", "share") else self.df[column]
         return self.df.loc[strength.sort_values(ascending=False, kind="stable").index]
 
-    def top(self, n: int = 10, by: str | None = None) -> list[Any]:
-        """The `n` strongest heads or nodes, ready for `heads=`, `nodes=` or `model.without`."""
+    def top(self, n: int = 10, by: str | None = None, *, sign: int | None = None) -> list[Any]:
+        """The `n` strongest heads or nodes, ready for `heads=`, `nodes=` or `model.without`.
+
+        Args:
+            sign: +1 for only those whose value is above 0, and −1 for those below, the lowest
+                first. Ablating a helpful head raises a loss, and lowers a logit difference.
+        """
         count, column = require_count("n", n), self._column(by)
         rows = self.ranked(column).dropna(subset=[column])
         if rows.empty:
@@ -87,6 +92,11 @@ class Result(ABC):
             raise HeadscopeError("this result measures a set of heads, and does not rank them")
         if "head" not in rows:
             raise HeadscopeError("this result has no rows for heads; see .df")
+        if sign is not None:
+            if sign not in (1, -1):
+                raise HeadscopeError(f"sign is {sign!r}; give +1 or -1")
+            rows = rows[sign * rows[column] > 0]
+            rows = rows.sort_values(column, ascending=sign < 0, kind="stable")
         if "node" not in rows:
             return parse_heads(row_names(rows.dropna(subset=["head"])))[:count]
         names = dict(zip(rows["node"], rows["head"].notna(), strict=True))
@@ -128,8 +138,9 @@ class Result(ABC):
     def _write_figure(self, stream: BinaryIO, kind: str, dpi: int) -> None:
         from headscope.results import plots
 
-        ax = self.plot(ax=plots.new_axes(self._figure_size(), shown=False))
-        ax.figure.figure.savefig(stream, format=kind, dpi=dpi)
+        plots.write(
+            self.plot(ax=plots.new_axes(self._figure_size(), shown=False)), stream, kind, dpi
+        )
 
     def _facts(self) -> list[tuple[str, str]]:
         model = self.run["model"]
@@ -150,12 +161,12 @@ class Result(ABC):
             facts += [("data", data["summary"]), *(("", note) for note in data["notes"])]
         return facts
 
-    def _subtitle(self) -> str:
-        data = self.run["data"]
-        name = "PARTIAL: " * ("partial" in self.run) + str(self.run["model"]["name"])
-        if edits := self.run["model"].get("edits"):
-            name += f" ({textwrap.shorten(describe_edits(edits), 70, placeholder='…')})"
-        return name + (f" on {data['summary']}" if data else "")
+    def _subtitle(self, measured_on: str = "data") -> str:
+        return subtitle(self.run, measured_on)
+
+    def _at_position(self) -> str:
+        position = self.run["options"].get("position")
+        return f" at position {position}" if position else ""
 
     def _more(self, shown: int) -> list[str]:
         hidden = len(self.df) - shown

@@ -10,6 +10,7 @@ from headscope.results import files
 from headscope.results.base import Result
 from headscope.results.rows import row_names
 from headscope.results.sheet import Sheet, Table, digits_for, number
+from headscope.results.titles import data_title
 from headscope.weights.card import describe_edits
 
 if TYPE_CHECKING:
@@ -78,7 +79,7 @@ class Comparison(Result):
 
 
 def _described(run: dict[str, Any]) -> str:
-    data = f" on {run['data']['summary']}" if run["data"] else ""
+    data = f" on {data_title(run)}" if run["data"] else ""
     return f"{'partial ' * ('partial' in run)}{run['command']} of {run['model']['name']}{data}"
 
 

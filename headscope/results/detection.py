@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _TITLE = "What each head attends to"
 _SHORT = {"previous_token": "prev", "duplicate_token": "dupl", "first_token": "first"}
+_SCALES = {"copying": "copying score", "entropy": "entropy (nats)", "distance": "distance (tokens)"}
 
 
 class Detection(Result):
@@ -63,7 +64,11 @@ class Detection(Result):
 
     def _sheet(self, rows: int) -> Sheet:
         shown = self.ranked(self._lead()).head(rows)
-        sheet = Sheet(_TITLE, self._facts(), [self._scores(self._lead(), shown), self._roles()])
+        sheet = Sheet(
+            _TITLE + self._at_position(),
+            self._facts(),
+            [self._scores(self._lead(), shown), self._roles()],
+        )
         for name, reason in zip(self.chance["score"], self.chance["reason"], strict=True):
             sheet.notes += [f"{name} is null: {reason}"] * isinstance(reason, str)
         if self.run["data"].get("source") != "induction":
@@ -121,5 +126,8 @@ class Detection(Result):
 
         if self.df[by].isna().all():
             raise HeadscopeError(f"{by} is null for every head; the printed result says why")
-        plots.head_heatmap(ax, self.df, by, by.replace("_", " "))
-        plots.entitle(ax, f"Each head's {by.replace('_', ' ')} score", self._subtitle())
+        label = _SCALES.get(by, f"{by.replace('_', ' ')}: share of attention")
+        plots.head_heatmap(ax, self.df, by, label if by in set(self.chance["score"]) else by)
+        plots.entitle(
+            ax, f"Each head's {by.replace('_', ' ')} score{self._at_position()}", self._subtitle()
+        )

@@ -48,7 +48,7 @@ class Effects(Result):
         what = counted(len(names), "node" if options.get("nodes") else "head")
         if not members and self.df["layer"].notna().all() and self.df["layer"].nunique() == 1:
             what += f" in layer {self.df['layer'][0]}"
-        what += f" at position {options['position']}" if options.get("position") else ""
+        what += self._at_position()
         what += " together" if members else ""
         estimated = " (estimated)" if options.get("estimate") else ""
         if self.run["command"] == "ablate":
@@ -175,7 +175,12 @@ class Effects(Result):
     def _draw(self, ax: "Axes", by: str) -> None:
         from headscope.results import plots
 
-        label = f"change in {self._metric}" if by == "effect" else by
+        unit = METRICS[self._metric].unit if self._metric in METRICS else ""
+        label = {
+            "effect": f"change in {self._metric}" + f" ({unit})" * bool(unit),
+            "kl": "KL from the unedited model (nats)",
+            "share": f"share of the gap in {self._metric}",
+        }.get(by, by)
         if set_column(self.df):
             names, rows = beside_controls(self.df, self.controls)
             plots.ranked_bars(ax, names, rows, by, label, [i > 0 for i in range(len(rows))])

@@ -3,12 +3,12 @@
 import itertools
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pandas as pd
 import seaborn as sns
-from matplotlib import font_manager
+from matplotlib import font_manager, rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
@@ -44,6 +44,11 @@ def new_axes(size: tuple[float, float], *, shown: bool) -> Axes:
     return pyplot.figure(figsize=size, layout="constrained").add_subplot()
 
 
+def write(ax: Axes, stream: BinaryIO, kind: str, dpi: int) -> None:
+    with rc_context({"pdf.fonttype": 42}):  # many publishers refuse the default, Type 3
+        ax.figure.figure.savefig(stream, format=kind, dpi=dpi)
+
+
 def entitle(ax: Axes, title: str, subtitle: str) -> None:
     lines = [*textwrap.wrap(printable(title), 72), *textwrap.wrap(printable(subtitle), 72)]
     text = "\n".join(map(literal, lines))
@@ -75,8 +80,10 @@ def heatmap(
         cbar=not panels or grid is panels[-1],
         cbar_kws={"label": literal(label)},
     )
-    if centre and signed:  # the scale stays even around the centre, but shows only what occurs
-        ax.collections[0].colorbar.ax.set_ylim(centre + known.min(), centre + max(known.max(), 0))  # type: ignore[union-attr]
+    if (scale := ax.collections[0].colorbar) and scale.solids:
+        scale.solids.set(rasterized=False, edgecolor="face")  # or it is a bitmap in vector files
+        if centre and signed:  # it stays even around the centre, but shows only what occurs
+            scale.ax.set_ylim(centre + known.min(), centre + max(known.max(), 0))
     ax.tick_params(length=0)
     ax.tick_params(axis="y", rotation=0)
 

@@ -51,8 +51,10 @@ class Pruning(Result):
     def kept(self) -> list[Head]:
         return [head for head in parse_heads(self.run["heads"]) if head not in self.removed]
 
-    def top(self, n: int = 10, by: str | None = None) -> list[Head]:
+    def top(self, n: int = 10, by: str | None = None, *, sign: int | None = None) -> list[Head]:
         """The first `n` heads to go."""
+        if sign is not None:
+            raise HeadscopeError("pruning measures steps, so no single head has a sign; see ablate")
         return self.removed[: require_count("n", n)]
 
     def summary(self) -> str:
@@ -176,6 +178,4 @@ class Pruning(Result):
             curves["random order"] = pd.concat([self.df[:1], controls])
         label = f"change in {options['metric']}" if by == "effect" else by
         plots.curves(ax, curves, "removed", by, "heads removed", label)
-        plots.entitle(
-            ax, self._title(), f"{self.run['model']['name']} on {self.run['held_out']['summary']}"
-        )
+        plots.entitle(ax, self._title(), self._subtitle("held_out"))

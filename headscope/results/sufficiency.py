@@ -45,9 +45,9 @@ class Sufficiency(Effects):
     def _each_member(self) -> Effects:
         return Effects(self.run, self.baseline, self.members, {})
 
-    def top(self, n: int = 10, by: str | None = None, **how: Any) -> list[Any]:
+    def top(self, n: int = 10, by: str | None = None, *, sign: int | None = None) -> list[Any]:
         """The `n` members whose removal changes the most."""
-        return self._each_member().top(n, by, **how)
+        return self._each_member().top(n, by, sign=sign)
 
     def _counted(self) -> str:
         names = {name.partition("@")[0] for name in self.nodes}

@@ -32,8 +32,8 @@ def test_the_set_is_printed_and_is_a_view(model, theirs, tokenizer, tmp_path):
     expected = oracle.log_probs(oracle.heads, result.kept)[0]
     assert result.model.run(PAIRS["prompt"][0]).log_probs[-1].numpy() == near(expected)
     assert result.model.heads == result.kept
-    assert result.removed[0] in repr(result.model)
-    with pytest.raises(hs.HeadscopeError):
+    assert "mean by position" in str(result.model.record()["edits"])
+    with pytest.raises(hs.HeadscopeError, match="position"):
         result.model.save(tmp_path / "small")
 
 

@@ -1,6 +1,6 @@
 """The verb that names what heads do."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Unpack
 
 import pandas as pd
@@ -19,7 +19,8 @@ from headscope.engine.metrics import choose_metric
 from headscope.engine.progress import progress_bar
 from headscope.engine.replacements import METHODS, replacement_for
 from headscope.errors import require_choice
-from headscope.model.nodes import Head, Node
+from headscope.model.nodes import Head, Node, parse_position
+from headscope.model.rows import check_positions
 from headscope.results.detection import Detection
 
 
@@ -28,6 +29,8 @@ def detect(
     data: Data | None = None,
     *,
     patterns: Mapping[str, targets.PatternLike] | None = None,
+    attends: str | Sequence[str] | None = None,
+    position: int | str | None = None,
     confirm: bool = False,
     method: str = "mean",
     **options: Unpack[Options],
@@ -37,17 +40,29 @@ def detect(
     Args:
         data: by default the `induction` task.
         patterns: your own targets, by name. Each is a function from an example's token strings
-            to (query, key) tuples or to a [query, key] matrix of booleans.
+            to (query, key) tuples or to a [query, key] matrix of booleans. A tuple may name its
+            positions, and an argument `at` gets the example's named positions.
+        attends: pairs of positions, such as `"END:IO,S2:S1"`. Each gives a score, here `END_to_IO`
+            and `S2_to_S1`: the attention from the first to the second.
+        position: count only the queries at this position, in every score.
         confirm: also remove the induction heads together, beside random sets, and name the
             previous-token head that feeds each.
         method: how `confirm` removes them: `mean`, `zero` or `resample`.
     """
     require_choice("method", method, METHODS)
+    between = targets.between_positions(attends)
+    position = None if position is None else parse_position(position)
     request = Request("detect", model, data, options)
     loaded, heads, examples = request.model, request.heads, request.examples("induction")
+    check_positions([Node.of(heads[0]).at(position)], examples.items)
     wanted = targets.with_own(patterns, loaded.tokenizer)
+    wanted |= targets.with_own(between, loaded.tokenizer)
     run = request.record(
-        examples, patterns=list(patterns or ()), confirm=bool(confirm), method=method
+        examples,
+        patterns=[*between, *(patterns or ())],
+        position=None if position is None else str(position),
+        confirm=bool(confirm),
+        method=method,
     )
     run["windowed_layers"] = detection.windowed_layers(loaded, examples)
     # A feeder may lie outside the selection.
@@ -55,7 +70,9 @@ def detect(
         [head for head in loaded.heads if head.layer <= heads[-1].layer] if confirm else heads
     )
     with progress_bar("Scoring", request.progress) as bar:
-        scores = detection.measure(loaded, examples, measured, wanted, request.budget, bar)
+        scores = detection.measure(
+            loaded, examples, measured, wanted, request.budget, bar, position
+        )
     result = detection.as_result(scores, heads, wanted, run)
     if confirm and (induction := result.with_role("induction")):
         previous = detection.as_result(scores, measured, wanted, run).with_role("previous_token")

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 import torch
 from einops import einsum
-from scipy.special import gammaln
 from torch import Tensor
 
 from headscope.commands.detect.roles import STATISTICS, role_cutoffs, roles_of
@@ -22,7 +21,7 @@ from headscope.errors import HeadscopeError
 from headscope.front.model import Model
 from headscope.model.devices import fetch, send
 from headscope.model.network import Hook
-from headscope.model.nodes import Head, Place
+from headscope.model.nodes import Head, Place, Position
 from headscope.model.rows import Batch, Bools, Rows
 from headscope.results.detection import Detection
 from headscope.results.rows import head_columns, per_example_rows
@@ -47,11 +46,20 @@ class Scores:
 class _Reducer:
     """Turns one shard's patterns into sums as they are made, and keeps no pattern."""
 
-    def __init__(self, model: Model, examples: Sequence[Example], targets: Mapping[str, Target]):
+    def __init__(
+        self,
+        model: Model,
+        examples: Sequence[Example],
+        targets: Mapping[str, Target],
+        position: Position,
+    ):
         self._model = model
         batch = Batch(examples, model.device)
         self.rows = batch.rows()
-        self._marks = [[target.keys(e.tokens) for target in targets.values()] for e in examples]
+        self._asked = batch.real.copy()  # [batch, pos]: the queries that count
+        if position is not None:
+            self._asked &= batch.slots == batch.slots_of(position)[:, None]
+        self._marks = [[target.keys(e) for target in targets.values()] for e in examples]
         self._latest: tuple[Rows, Tensor] | None = None
 
         marked, by_target = np.zeros((2, batch.size, len(targets)))
@@ -59,10 +67,15 @@ class _Reducer:
             counts = self._keys(part).sum(-1)
             marked += np.count_nonzero(counts, axis=-1)
             by_target += (counts / (part.seated()[:, None] + 1)).sum(-1)
-        count = batch.prompt_lengths - 1  # the first query has no choice to make
+        self._choosing = self._asked & (batch.slots > 0)  # the first query has no choice to make
+        count = self._choosing.sum(1)
         # [batch, score], for the targets and then the statistics
         self.positions = np.column_stack([marked, count, count, count])
-        even = np.zeros(batch.size), gammaln(count + 2), count * (count + 1) / 4
+        entropy, distance = (
+            self._choosing @ np.log(batch.slots + 1),
+            self._choosing @ batch.slots / 2,
+        )
+        even = np.zeros(batch.size), entropy, distance
         self.chance = np.column_stack([by_target, *even])
 
         unembedding = model.network.unembedding.index_select(0, self.rows.tokens).float()
@@ -76,6 +89,7 @@ class _Reducer:
             queries = rows.slot[rows.example == index]
             for number, marks in enumerate(self._marks[index]):
                 keys[index, number, : len(queries), : queries[-1] + 1] = marks(queries)
+            keys[index, :, : len(queries)] &= self._asked[index, queries, None]
         return keys
 
     def hooks(self, layers: Sequence[int]) -> dict[Place, Hook]:
@@ -103,7 +117,8 @@ class _Reducer:
         if self._latest is None or self._latest[0] is not rows:
             self._latest = rows, send(self._keys(rows), device).float()
         query, key = send(rows.seated(), device), torch.arange(rows.reach, device=device)
-        later = (query > 0).float()[:, None]  # which also leaves out empty seats
+        counts = np.take_along_axis(self._choosing, rows.seated(), 1)  # never an empty seat
+        later = send(counts, device).float()[:, None]
         received = (later[:, :, None] @ pattern)[:, :, 0]
         distances = ((query[..., None] - key) * later.mT).flatten(1)
         received[..., 0] = 0  # the sink
@@ -135,7 +150,9 @@ def measure(
     targets: Mapping[str, Target],
     budget: Budget,
     on_progress: OnProgress = silent,
+    position: Position = None,
 ) -> Scores:
+    """With `position`, only the queries there count."""
     prompts, layers = examples.prompts, sorted({head.layer for head in heads})
     if max(map(len, prompts)) < 2:
         raise HeadscopeError("a single token can only attend to itself; give more text")
@@ -145,7 +162,7 @@ def measure(
     positions, chance = np.zeros((2, len(prompts), len(names)))
     for shard, attempt in in_shards([len(tokens) for tokens in prompts], budget):
         with attempt:
-            reducer = _Reducer(model, [examples.items[index] for index in shard], targets)
+            reducer = _Reducer(model, [examples.items[index] for index in shard], targets, position)
             model.network.forward(reducer.rows, reducer.hooks(layers), layers=range(layers[-1] + 1))
             parts = [reducer.sums[head.layer][:, model.network.index_of(head)] for head in heads]
             sums[..., shard] = fetch(torch.stack(parts, 1))

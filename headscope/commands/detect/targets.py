@@ -1,33 +1,36 @@
 """Target patterns: for each query, the keys that a kind of head would attend to."""
 
-from collections.abc import Callable, Mapping
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from headscope.data.examples import Tokens
+from headscope.data.examples import Example
 from headscope.data.tokenizer import Tokenizer
 from headscope.errors import HeadscopeError
-from headscope.model.rows import Bools, Ints
+from headscope.model.nodes import parse_position
+from headscope.model.rows import Bools, Ints, slot_of
 
 # A function from an example's token strings to a [query, key] matrix of booleans or to
-# (query, key) pairs; or such a matrix itself.
+# (query, key) pairs, which may name their positions; or such a matrix or pairs themselves.
 PatternLike: TypeAlias = Any
 # Some queries of one example → [query, key], for the keys up to the last of those queries.
 Marks: TypeAlias = Callable[[Ints], Bools]
 
 
 class Target(NamedTuple):
-    """`keys(tokens)` is called once per example, and what it gives once per stretch of queries."""
+    """`keys(example)` is called once per example, and what it gives once per stretch of queries."""
 
-    keys: Callable[[Tokens], Marks]
+    keys: Callable[[Example], Marks]
     when_absent: str
 
 
-def _by_rule(rule: Callable[[Ints, Ints, Ints], Bools]) -> Callable[[Tokens], Marks]:
-    def keys(tokens: Tokens) -> Marks:
-        ids = np.array(tokens)
+def _by_rule(rule: Callable[[Ints, Ints, Ints], Bools]) -> Callable[[Example], Marks]:
+    def keys(example: Example) -> Marks:
+        ids = np.array(example.tokens)
         return lambda queries: rule(ids, queries[:, None], np.arange(queries.max() + 1))
 
     return keys
@@ -68,6 +71,23 @@ _TAKEN = {*BUILT_IN, "copying", "entropy", "distance", "layer", "head", "roles",
 _TAKEN |= {"effect", "share", "headscope", "group"}
 
 
+def between_positions(attends: str | Sequence[str] | None) -> dict[str, PatternLike]:
+    """
+    >>> between_positions("END:IO, S2:S1+1")
+    {'END_to_IO': [('END', 'IO')], 'S2_to_S1_plus_1': [('S2', 'S1+1')]}
+    """
+    text = attends if isinstance(attends, str) else ",".join(map(str, attends or ()))
+    patterns = {}
+    for pair in text.replace(",", " ").split():
+        query, colon, key = pair.partition(":")
+        if not colon:
+            raise HeadscopeError(f"cannot read {pair!r} in --attends; write FROM:TO, as in END:IO")
+        name = pair.replace(":", "_to_").replace("+", "_plus_").replace("-", "_minus_")
+        name = re.sub("_+", "_", f"from_{name}" if not name[0].isalpha() else name)
+        patterns[name] = [(str(parse_position(query)), str(parse_position(key)))]
+    return patterns
+
+
 def with_own(patterns: Mapping[str, PatternLike] | None, tokenizer: Tokenizer) -> dict[str, Target]:
     if patterns is not None and not isinstance(patterns, Mapping):
         raise HeadscopeError("give patterns by name, as in patterns={'bracket': my_function}")
@@ -82,15 +102,35 @@ def with_own(patterns: Mapping[str, PatternLike] | None, tokenizer: Tokenizer) -
     return targets
 
 
-def _own(name: str, pattern: PatternLike, tokenizer: Tokenizer) -> Callable[[Tokens], Marks]:
-    def keys(tokens: Tokens) -> Marks:
-        size = len(tokens)
-        given = pattern(tokenizer.texts(tokens)) if callable(pattern) else pattern
+def _numbered(part: Any, example: Example) -> Any:
+    """A pair's names as numbers. None if the example is too short to have one of them."""
+    if not isinstance(part, tuple):
+        return part
+    slots = [slot_of(parse_position(end), example) if isinstance(end, str) else end for end in part]
+    is_absent = any(isinstance(end, str) and x < 0 for end, x in zip(part, slots, strict=True))
+    return None if is_absent else tuple(slots)
+
+
+def _takes_positions(pattern: Callable[..., Any]) -> bool:
+    try:
+        return "at" in inspect.signature(pattern).parameters
+    except ValueError:  # a built-in
+        return False
+
+
+def _own(name: str, pattern: PatternLike, tokenizer: Tokenizer) -> Callable[[Example], Marks]:
+    def keys(example: Example) -> Marks:
+        size, given = len(example.tokens), pattern
+        if callable(pattern):
+            at = {"at": {**example.named, "END": size - 1}} if _takes_positions(pattern) else {}
+            given = pattern(tokenizer.texts(example.tokens), **at)
         if hasattr(given, "tolist"):
             given = given.tolist()
         try:
-            parts = list(given)
+            parts = [pair for part in given if (pair := _numbered(part, example)) is not None]
             marks = np.array(parts, float)
+        except HeadscopeError:
+            raise
         except (TypeError, ValueError):
             parts, marks = [None], np.empty(0)
         if all(isinstance(part, tuple) and len(part) == 2 for part in parts):
@@ -105,8 +145,9 @@ def _own(name: str, pattern: PatternLike, tokenizer: Tokenizer) -> Callable[[Tok
                 "booleans for this example, its start token included"
             )
         if (key > query).any():
+            where = f" in {example.origin}" * bool(example.origin)
             raise HeadscopeError(
-                f"the pattern {name} marks a key after its query, which no head can see; "
+                f"the pattern {name} marks a key after its query{where}, which no head can see; "
                 "the query comes first"
             )
         table = csr_array((np.ones(len(key), bool), (query, key)), shape=(size, size))

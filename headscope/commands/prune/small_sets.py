@@ -86,5 +86,7 @@ class SmallSets:
     def view(self, heads: Collection[Head]) -> Model:
         record = self.reference.record() or {}
         how = f"mean by position over {record['summary']} ({record['sha256'][:12]})"
-        removed = dict.fromkeys(map(str, sorted(heads)), how)
-        return replace(self.model, network=self.network(heads), removed=removed, origin=self.model)
+        zeroed = self.model.without(heads)
+        edits = tuple({**edit, "by": how} for edit in zeroed.edits)
+        removed = dict.fromkeys(zeroed.removed, how)
+        return replace(zeroed, network=self.network(heads), removed=removed, edits=edits)
