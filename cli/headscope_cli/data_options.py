@@ -63,4 +63,12 @@ def data(
     batch_size: Annotated[
         int | None, optional("N", "The most sequences in one pass. Default: what fits.")
     ] = None,
+    precision: Annotated[
+        str | None,
+        optional(
+            "NAME",
+            "auto (default): low-precision products wherever each effect stays within 1e-4. "
+            "exact: never. fast: wherever the device gains by them.",
+        ),
+    ] = None,
 ) -> None: ...

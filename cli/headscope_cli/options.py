@@ -78,14 +78,6 @@ Resume = Annotated[str | None, optional("DIR", "Keep finished work here, and go 
 
 
 def long_runs(
-    precision: Annotated[
-        str | None,
-        optional(
-            "NAME",
-            "auto (default): low-precision products wherever each effect stays within 1e-4. "
-            "exact: never. fast: wherever the device gains by them.",
-        ),
-    ] = None,
     resume: Resume = None,
     ray: Annotated[
         str | None, optional("[ADDRESS]", "Spread the work with Ray: here, or on that cluster.")

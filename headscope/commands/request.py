@@ -26,11 +26,13 @@ from headscope.data.task import Task
 from headscope.data.text import DEFAULT_TOKENS, window_length
 from headscope.data.writing import PathLike, check_writable
 from headscope.engine.batching import Budget
+from headscope.engine.precision import PRECISIONS
 from headscope.errors import HeadscopeError, require_choice, require_count, warn
 from headscope.front.loader import ModelSource, load
 from headscope.front.model import Model
 from headscope.model.devices import choose_device, choose_dtype
-from headscope.model.nodes import Head, HeadsLike, LayersLike
+from headscope.model.nodes import Head, HeadsLike, LayersLike, parse_layers
+from headscope.model.rows import check_positions
 from headscope.results import files
 from headscope.results.base import FIGURE_SUFFIXES, Result, save_all
 from headscope.results.rows import add_groups
@@ -76,6 +78,7 @@ class Options(ModelOptions, total=False):
     seed: int | None
     no_bos: bool
     batch_size: int | None
+    precision: str | None
 
 
 def _has_no_name(examples: Examples) -> bool:
@@ -107,6 +110,8 @@ class Request:
         self.options = {name: value for name, value in options.items() if value is not None}
         self.progress: bool | None = self.options.get("progress")
         self.seed = require_count("--seed", self.options.get("seed", 0), least=0)
+        self.precision: str = self.options.get("precision", "auto")
+        require_choice("precision", self.precision, PRECISIONS)
         self._data = self._chosen_data(data)
         self._columns = Columns.parse(self.options.get("columns"))
         require_choice("--answers", self.options.get("answers", "auto"), ANSWER_MODES)
@@ -166,11 +171,13 @@ class Request:
 
     @cached_property
     def budget(self) -> Budget:
-        return Budget.of(self.model.network, self.options.get("batch_size"))
+        budget = Budget.of(self.model.network, self.options.get("batch_size"))
+        return replace(budget, precision=self.precision)
 
     def examples(self, default: str | Data, tokens: int | str | None = None) -> Examples:
         """The data that was asked for, or else `default`, where a string names a task."""
         self._asked = self._examples(default, tokens)
+        check_positions(self.model.edited_nodes, self._asked.items)
         return self._asked
 
     def _examples(self, default: str | Data, tokens: int | str | None) -> Examples:
@@ -235,8 +242,17 @@ class Request:
     def _is_set(self, name: str) -> bool:
         return self.options.get(name) not in (None, False, "auto")
 
-    def record(self, examples: Examples | None, **own: Any) -> dict[str, Any]:
-        """The `run` of a result. `own` holds the command's own options, as resolved."""
+    def _layers(self) -> list[int] | None:
+        if "heads" in self.options:
+            return sorted({head.layer for head in self.heads})
+        if "layer" not in self.options:
+            return None
+        # A layer whose heads were all pruned is left out, unless it was chosen for its other nodes.
+        layers = sorted(parse_layers(self.options["layer"], self.model.n_layers))
+        return [layer for layer in layers if self.model.network.heads_of(layer)] or layers
+
+    def record(self, examples: Examples | None, **settings: Any) -> dict[str, Any]:
+        """The `run` of a result. `settings` are the command's own options, as resolved."""
         for name, needs in _NEEDS.items():
             if self._is_set(name) and name not in self._used:
                 warn(f"--{name} has no effect here; it goes with {needs}")
@@ -246,9 +262,8 @@ class Request:
         windows = "tokens" in self._used
         tokens = self.tokens
         context = window_length(self.options.get("context"), self.model.tokenizer)
-        selected = "layer" in self.options or "heads" in self.options
         options = {
-            "layer": sorted({head.layer for head in self.heads}) if selected else None,
+            "layer": self._layers(),
             "heads": [str(head) for head in self.heads] if "heads" in self.options else None,
             "tokens": ("all" if str(tokens).lower() == "all" else int(tokens)) if windows else None,
             "context": context if windows else None,
@@ -258,7 +273,7 @@ class Request:
             # Only if given: a resume folder compares every option with those it was started with.
             **({"columns": dict(self._columns.named)} if self._columns.named else {}),
             **{name: self.options[name] for name in ("answers", "chat") if self._is_set(name)},
-            **own,
+            **settings,
         }
         data = examples.record() if examples else None
         if data and examples and _has_no_name(examples):

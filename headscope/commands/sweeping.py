@@ -16,7 +16,7 @@ from headscope.data.writing import PathLike
 from headscope.engine.loop import Loop, Plan, Sink
 from headscope.engine.metrics import Metric, UsersMetric
 from headscope.engine.precision import PRECISIONS
-from headscope.errors import HeadscopeError, require_choice, require_count, warn
+from headscope.errors import HeadscopeError, require_count, warn
 from headscope.results import files
 from headscope.results.base import Result, safeguarding
 
@@ -28,7 +28,6 @@ class SweepOptions(Options, total=False):
     ray: bool | str | None
     workers: int | None
     dry_run: bool
-    precision: str | None
 
 
 class Job:
@@ -37,8 +36,6 @@ class Job:
     def __init__(self, request: Request) -> None:
         self._request, options = request, request.options
         self.is_dry, self._sink = bool(options.get("dry_run")), Sink()
-        self._precision = options.get("precision", "auto")
-        require_choice("precision", self._precision, PRECISIONS)
         self._folder, self._workers = None, options.get("workers")
         address = "local" if options.get("ray") is True else options.get("ray") or None
         self._address = None if self.is_dry or not address else str(address)
@@ -65,8 +62,8 @@ class Job:
     @contextmanager
     def loop(self, run: dict[str, Any], metric: Metric, examples: Examples) -> Iterator[Loop]:
         request, model = self._request, self._request.model
-        loop = Loop.here(model.network, replace(request.budget, precision=self._precision))
-        run["options"]["precision"] = self._precision
+        loop = Loop.here(model.network, replace(request.budget))
+        run["options"]["precision"] = request.precision
         if self.is_plain:
             yield loop
             return
@@ -96,10 +93,10 @@ class Job:
 
     def _as_it_began(self, first_run: dict[str, Any]) -> str:
         began = str(first_run["options"].get("precision", "exact"))
-        if PRECISIONS.index(began) > PRECISIONS.index(self._precision):
+        if PRECISIONS.index(began) > PRECISIONS.index(self._request.precision):
             raise HeadscopeError(
                 f"{self._folder} holds work done with --precision {began}, which is rougher than "
-                f"{self._precision}. Repeat that run's command, or name a new folder"
+                f"{self._request.precision}. Repeat that run's command, or name a new folder"
             )
         return began
 

@@ -1,7 +1,7 @@
 """An experiment as units for the loop: a shard of examples × a group of variants each."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -12,7 +12,7 @@ from headscope.engine.batching import Budget, in_shards
 from headscope.engine.experiment import Experiment, alike
 from headscope.engine.intervals import Floats
 from headscope.engine.layout import fed_length
-from headscope.engine.loop import Arrays, Loop, Plan, Worker
+from headscope.engine.loop import Arrays, Loop, Plan, Sink, Worker
 from headscope.engine.metrics import Metric
 from headscope.engine.precision import Choice, choose_products
 from headscope.engine.progress import OnProgress, silent
@@ -21,6 +21,8 @@ from headscope.errors import HeadscopeError
 from headscope.model.devices import fetch
 from headscope.model.network import Network
 from headscope.model.rows import Bools, Ints
+
+_RECHECKED_SHARDS = 32
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,29 @@ def choose_and_schedule(
     return choice, shards, groups
 
 
+def _check_same_metric(
+    loop: Loop, experiment: Experiment, names: Sequence[str], make: Callable[[str], SweepUnit]
+) -> None:
+    """A user's function may read anything, so score the examples of finished units again."""
+    finished = [name for name in names if loop.sink.get(name)]
+    chosen = finished[:: 1 + len(finished) // _RECHECKED_SHARDS]
+    stored = filter(None, map(loop.sink.get, chosen))
+    unedited = replace(loop, sink=Sink()).run(
+        dict.fromkeys(chosen, 1),
+        lambda name: replace(make(name), variants=np.arange(0), method=exactly),
+    )
+    shape = len(experiment.variants), len(experiment.examples)
+    then, now = (Sums.of(units, *shape).baseline for units in (stored, unedited))
+    # Another device rounds otherwise.
+    slack = 1e-3 if loop.worker.network.embedding.dtype == torch.float32 else 0.1
+    if (differs := ~np.isclose(now, then, slack, slack * np.abs(then).mean())).any():
+        example = int(differs.argmax())
+        raise HeadscopeError(
+            f"the resume folder holds another run: the metric's value on example {example + 1} was "
+            f"{then[example]:.4g}, and is now {now[example]:.4g}. Name a new folder"
+        )
+
+
 def sweep(
     loop: Loop,
     experiment: Experiment,
@@ -150,6 +175,8 @@ def sweep(
         i, j = map(int, name.split("-")[1:])
         return SweepUnit(f"{stage}-{i}", part(i), shards[i], groups[j], choice.method)
 
+    if experiment.metric.reads_logits and groups:
+        _check_same_metric(loop, experiment, list(costs)[:: len(groups)], make)
     units = loop.run(costs, make, on_progress)
     return Sums.of(units, len(experiment.variants), len(experiment.examples), choice.products)
 

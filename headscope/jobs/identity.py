@@ -1,9 +1,6 @@
 """What makes two runs the same, so that one may go on from the other's folder."""
 
-import dis
-import functools
 import hashlib
-import inspect
 from typing import Any
 
 import numpy as np
@@ -13,11 +10,13 @@ from headscope.data.examples import Examples
 from headscope.engine.loop import digest
 from headscope.engine.metrics import Metric, UsersMetric
 from headscope.front.model import Model
+from headscope.jobs.fingerprint import fingerprint
 from headscope.model.devices import send
 from headscope.weights.card import describe_edits
 from headscope.weights.export import stored_tensors
 
 _FREE_TO_CHANGE = ("batch_size", "precision")
+_VALUE, _CONTENTS = "the metric's value", "the hash of what the metric's value comes from"
 
 
 def _weights_hash(model: Model) -> str:
@@ -27,36 +26,28 @@ def _weights_hash(model: Model) -> str:
     return running.hexdigest()[:16]
 
 
-def _recipe(function: Any, seen: set[Any]) -> list[Any]:
-    """A function's code, with the numbers, strings and functions that it refers to."""
-    if isinstance(function, functools.partial):
-        return [
-            _recipe(x, seen) for x in (function.func, *function.args, *function.keywords.values())
-        ]
-    if type(function) in (int, float, str):
-        return [function]
-    if not inspect.isfunction(function) or function in seen:
-        return []
-    seen.add(function)
-    code, outside = function.__code__, inspect.getclosurevars(function)
-    own = {i.argval for i in dis.get_instructions(code) if i.opname.startswith("STORE")}
-    named = {**outside.globals, **outside.nonlocals, **(function.__kwdefaults__ or {})}
-    values = [*code.co_consts, *(function.__defaults__ or ())]
-    values += [value for name, value in sorted(named.items()) if name not in own]
-    return [code.co_code.hex(), code.co_names, *(_recipe(value, seen) for value in values)]
+def _metric_signature(metric: Metric, examples: Examples, model: Model) -> dict[str, str | None]:
+    """A name may stay while a function changes, so take its contents and its value on fixed input.
 
-
-def _metric_signature(metric: Metric, examples: Examples, model: Model) -> str | None:
-    """A name may stay while a function changes, so take its code and its value on fixed input."""
+    `sweep` also scores finished examples again, which covers what pickling cannot see.
+    """
     if not isinstance(metric, UsersMetric):
-        return None
+        return {_VALUE: None}
     tokens, rng = examples.items[0].tokens, np.random.default_rng(0)
     noise = rng.standard_normal((len(tokens), model.tokenizer.n_tokens), np.float32)
     boosts = np.linspace(5, 1, len(tokens) - 1)  # give the real next tokens all sorts of ranks
     noise[range(len(tokens) - 1), tokens[1:]] = boosts
     logits, ids = send(noise, model.device), send(np.array(tokens), model.device)
-    value, code = float(metric.call(logits, ids)), digest(_recipe(metric.function, set()))
-    return f"{value:.4g} on a probe, by code {code[:8]}"
+    contents, value = fingerprint(metric.function), float(metric.call(logits, ids))
+    # One that counts or logs its calls changes by itself, so its contents prove nothing.
+    is_steady = contents == fingerprint(metric.function)
+    return {_VALUE: f"{value:.4g} on a probe", _CONTENTS: contents if is_steady else None}
+
+
+def comparable(then: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    """A folder's identity in today's terms: headscope 0.1 hashed a metric's code another way."""
+    value, is_old, _ = str(then.get(_VALUE)).partition(", by code ")
+    return {**then, _VALUE: value, _CONTENTS: now.get(_CONTENTS)} if is_old else then
 
 
 def _edits(model: Model) -> str | None:
@@ -97,5 +88,5 @@ def identity_of(
         },
         "the hash of the at_ columns": has_positions and run["data"].get("positions_sha256"),
         "--seed": run["seed"],
-        "the metric's value": _metric_signature(metric, examples, model),
+        **_metric_signature(metric, examples, model),
     }

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from headscope.data.writing import PathLike, whole_file
 from headscope.engine.loop import Arrays, Sink, digest
 from headscope.errors import HeadscopeError, first_line
+from headscope.jobs.identity import comparable
 
 FORMAT_VERSION = 1
 _MANIFEST, _LOCK, _SCRATCH = "run.json", "lock", ".headscope-*.part"
@@ -108,10 +109,11 @@ def _is_new(folder: Path) -> bool:
     return all(path.name == _LOCK or path.match(_SCRATCH) for path in folder.iterdir())
 
 
-def _check_same(folder: Path, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+def _check_same(folder: Path, then: dict[str, Any], now: dict[str, Any]) -> None:
     def brief(value: object) -> str:
         return "unset" if value is None else str(value)[:120]
 
+    then = comparable(then, now)
     differences = [
         f"{name} was {brief(then.get(name))}, and is now {brief(now.get(name))}"
         for name in {**then, **now}

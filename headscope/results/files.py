@@ -187,8 +187,8 @@ def _from_parquet(content: bytes) -> dict[str, Any]:
         inner = content[start : start + length]
     if inner:
         rows = pq.ParquetFile(pa.BufferReader(inner), **checks).read().to_pandas()
-        if "heads" in rows:
-            rows["heads"] = rows["heads"].map(list)
+        for name in {"heads", "nodes"}.intersection(rows):
+            rows[name] = rows[name].map(list)
         stored["per_example"] = rows
     return stored
 

@@ -355,3 +355,11 @@ def test_what_does_not_exist_is_refused_before_any_pass(
 def test_a_view_s_position_must_be_in_the_prompt(model):
     with pytest.raises(hs.HeadscopeError, match="position of mlp0@50 is out of range"):
         model.without("mlp0@50").run("a b")
+    with pytest.raises(hs.HeadscopeError, match="position of mlp0@50 is out of range"):
+        hs.ablate(model.without("mlp0@50"), TEXTS)
+
+
+def test_a_layer_without_heads_still_has_an_mlp(model):
+    data = {"tokens": 2048, "context": 32, "eval_tokens": 1024}
+    pruned = hs.prune(model, layer=1, remove=4, repair="mean", controls=0, **data).model
+    assert hs.ablate(pruned, TEXTS, nodes="mlp", layer=1).df["node"].tolist() == ["mlp1"]

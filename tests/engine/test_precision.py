@@ -108,9 +108,10 @@ def test_large_changes_are_redone_and_mostly_large_ones_never_tried(emulate):
 
 
 def test_a_model_that_breaks_the_rule_is_caught_by_the_audit(emulate, monkeypatch):
-    emulate(torch.float8_e5m2)  # stands for a model that magnifies rounding
-    monkeypatch.setattr("headscope.engine.changes._product", lambda x, w: x.float() @ w.float().T)
-    monkeypatch.setattr(precision, "_corrects", lambda *_: True)
+    emulate(torch.float16)
+    # This stands for a model that magnifies rounding.
+    monkeypatch.setattr("headscope.engine.changes._product", lambda x, w: 1.1 * (x @ w.T))
+    monkeypatch.setattr(precision, "largest_change", lambda *_: np.inf)
     model = hs.load(gentle("gpt2"), device="cpu")
     assert share(hs.ablate(model, TEXTS)) == 0
     monkeypatch.setattr(precision, "PROMISE", 1)

@@ -10,6 +10,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import torch
 from pandas.testing import assert_frame_equal
 from tiny import random_gpt2, random_tokens
 from torch.utils.flop_counter import FlopCounterMode
@@ -62,7 +63,7 @@ def stop_after(monkeypatch):
 def test_only_what_is_missing_is_redone(model, tmp_path, stop_after, name):
     expected, every = RUNS[name](model), stop_after()
     whole = RUNS[name](model, batch_size=2, resume=tmp_path / "a")
-    assert_same(whole, expected, 1e-5 if name != "patch" else 1e-3)
+    assert_same(whole, expected, 1e-5)
     first = stop_after(3)
     with pytest.raises(KeyboardInterrupt, match="run the same command"):
         RUNS[name](model, batch_size=2, resume=tmp_path / "b")
@@ -187,6 +188,61 @@ def test_metrics_that_agree_on_a_probe_are_still_told_apart(model, tmp_path):
     for other in (above(200), lambda logits: 0 * logits.sum()):
         with pytest.raises(hs.HeadscopeError, match="the metric's value"):
             hs.ablate(model, DATA, layer=2, metric=other, resume=tmp_path)
+
+
+LIMITS = {"top": 100}
+
+
+def over_the_limit(logits):
+    return (logits.max() > LIMITS["top"]).float()
+
+
+def test_editing_what_a_metric_reads_is_refused(model, tmp_path, monkeypatch):
+    tokens, names = torch.tensor([3, 4]), {"a", "b"}
+
+    def metric(logits):  # always 0, so no value can give an edit away
+        return over_the_limit(logits) * tokens.sum() * len(names)
+
+    edits = [lambda: monkeypatch.setitem(LIMITS, "top", 200), lambda: tokens.add_(1), names.pop]
+    for number, edit in enumerate(edits):
+        for _ in range(2):
+            hs.ablate(model, DATA, layer=2, metric=metric, resume=tmp_path / str(number))
+        edit()
+        with pytest.raises(hs.HeadscopeError, match="the metric's value comes from"):
+            hs.ablate(model, DATA, layer=2, metric=metric, resume=tmp_path / str(number))
+
+
+def test_a_metric_that_logs_its_calls_resumes_until_its_values_change(model, tmp_path, stop_after):
+    calls, weights = [], {len(tokens): 1.0 for tokens in DATA}
+
+    def metric(logits):
+        calls.append(None)
+        return weights[len(logits)] * logits[-1, 3]
+
+    options = {"metric": metric, "batch_size": 2, "resume": tmp_path}
+    stop_after(4)
+    with pytest.raises(KeyboardInterrupt):
+        hs.ablate(model, DATA, **options)
+    stop_after()
+    assert_same(hs.ablate(model, DATA, **options), hs.ablate(model, DATA, metric=metric), 1e-5)
+    weights[18] = 2.0  # not the first example's, which the probe uses
+    with pytest.raises(hs.HeadscopeError, match="the metric's value on example 4 was"):
+        hs.ablate(model, DATA, **options)
+
+
+def test_a_metric_is_the_same_in_another_process_file_and_line(tmp_path):
+    script = """from headscope.jobs.fingerprint import fingerprint
+import functools, numpy, torch
+class Settings: pass
+WORDS, SETTINGS, IDS = {"a", "b", "c", "d"}, Settings(), torch.tensor([1, 2])
+def metric(logits, scale): return [logits[IDS] for w in WORDS if SETTINGS and numpy.pi]
+print(fingerprint(functools.partial(metric, scale=numpy.float32(2))))"""
+    printed = []
+    for seed in (1, 2):
+        (file := tmp_path / f"{seed}.py").write_text("\n" * seed + script)
+        environment = os.environ | {"PYTHONHASHSEED": str(seed)}
+        printed.append(subprocess.check_output([sys.executable, file], env=environment).strip())
+    assert printed[0] == printed[1] != b"None"
 
 
 def test_other_folders_are_left_alone(model, tmp_path):

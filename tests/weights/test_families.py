@@ -344,10 +344,13 @@ def test_real_weights(name):
 
 
 @pytest.mark.real
-def test_float16_on_pythia_is_finite_or_a_named_error():
-    try:
-        result = hs.ablate("EleutherAI/pythia-70m", task="induction", n=2, layer=5, dtype="float16")
-    except hs.HeadscopeError as error:
-        assert "overflowed" in str(error)  # noqa: PT017
-    else:
-        assert np.isfinite(result.df["effect"]).all()
+def test_float16_on_pythia_is_close_to_float32(monkeypatch):
+    # Or else a CPU without the instructions widens the products, and nothing is rounded.
+    monkeypatch.setattr("headscope.model.layers.cpu_multiplies", lambda dtype: True)
+    options = {"data": random_tokens([8]), "layer": 5, "device": "cpu"}
+    exact, half = (
+        hs.ablate("EleutherAI/pythia-70m", **options, dtype=name).df["effect"]
+        for name in ("float32", "float16")
+    )
+    # Pythia magnifies rounding: the gap is 4% of the largest effect, and varies with the CPU.
+    assert 0 < (exact - half).abs().max() < 0.1 * exact.abs().max()
