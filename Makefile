@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install demo test lint
+.PHONY: install demo quick test lint
 
 install: .venv/.installed
 
@@ -14,8 +15,11 @@ install: .venv/.installed
 demo: install
 	$(BIN)/headscope ablate gpt2 --layer 5
 
+quick: install
+	$(PYTEST) --quick
+
 test: install
-	$(BIN)/pytest
+	$(PYTEST)
 
 lint: install
 	$(BIN)/ruff check .

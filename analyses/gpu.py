@@ -172,7 +172,8 @@ def main() -> None:
             )
         if "profile" in args.only:
             print_profile(Path(large), args.device, 128)
-    sys.exit(0 if agreed else 1)
+    if not agreed:
+        sys.exit(1)
 
 
 if __name__ == "__main__":

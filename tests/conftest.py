@@ -1,3 +1,5 @@
+from collections import Counter
+
 import matplotlib
 import pytest
 import torch
@@ -9,6 +11,20 @@ import headscope as hs
 matplotlib.use("Agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="two cases a test; no real or slow ones")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        cases, quick = Counter(), []
+        for item in items:
+            cases[test := item.nodeid.partition("[")[0]] += 1
+            if cases[test] <= 2 and not {"real", "slow"} & {m.name for m in item.iter_markers()}:
+                quick.append(item)
+        items[:] = quick
 
 
 @pytest.fixture(autouse=True)

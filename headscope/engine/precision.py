@@ -1,6 +1,6 @@
 """Which products a sweep uses, and which of its variants are redone in float32.
 
-docs/performance.md has the measurements that the limits rest on.
+docs/precision.md has the measurements that the limits rest on.
 """
 
 import math

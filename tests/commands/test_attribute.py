@@ -12,6 +12,7 @@ from headscope.data.sources import to_examples
 
 
 @torch.no_grad()
+@pytest.mark.filterwarnings("ignore:after .* the model expects")  # it is random
 def test_each_share_and_their_sum(model, theirs):
     (example,) = to_examples(PAIRS[2:], model.tokenizer)
     (right,), (wrong,) = example.answers[0], example.wrong[0]

@@ -85,6 +85,7 @@ def test_files_that_are_not_text(model, tmp_path, content, message):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.slow
 def test_large_files_are_sampled_without_being_read(model, tmp_path, monkeypatch, encoding):
     monkeypatch.setattr(text_module, "SAMPLED_ABOVE", 1 << 16)
     content = "".join(f"line {number} of naïve 猫 text\n" for number in range(50_000))

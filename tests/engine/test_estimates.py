@@ -67,6 +67,7 @@ def test_ablation_estimates_are_right_to_first_order(gentle, method):
 @pytest.mark.parametrize(
     ("site", "to"), [*((site, None) for site in HEAD_SITES), ("out", next(iter(RECEIVERS)))]
 )
+@pytest.mark.filterwarnings("ignore:after .* the model expects")  # it is random
 def test_an_estimate_is_the_slope_of_a_partial_patch(model, theirs, site, to):
     (example,) = to_examples(PAIRS[2:], model.tokenizer)
     reference, step = Oracle(copy.deepcopy(theirs).double()), 1e-6

@@ -15,9 +15,11 @@ from test_resume import DATA, RUNS, assert_same
 from tiny import random_model
 
 import headscope as hs
+from headscope.engine.loop import Sink
 from headscope.jobs import cluster
-from headscope.jobs.store import Store
 from headscope_cli.options import with_ray_address
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +80,7 @@ def our_actors(nodes):
 def test_losing_workers_or_a_node_changes_nothing(nodes, model, monkeypatch, victim):
     options = {"tokens": 512, "context": 16, "batch_size": 2}
     monkeypatch.setattr(cluster, "_SILENCE_SECONDS", 2)
-    expected, put, killed = hs.ablate(model, **options), Store.put, []
+    expected, killed = hs.ablate(model, **options), []
 
     def kill_midway(self, name, arrays):
         if name == "sweep-2-0" and victim == "node":
@@ -88,9 +90,8 @@ def test_losing_workers_or_a_node_changes_nothing(nodes, model, monkeypatch, vic
             killed.extend(our_actors(nodes))
             for actor in killed:
                 actor.send_signal(signal.SIGKILL)
-        put(self, name, arrays)
 
-    monkeypatch.setattr(Store, "put", kill_midway)
+    monkeypatch.setattr(Sink, "put", kill_midway)
     assert_same(hs.ablate(model, ray=nodes.address, **options), expected, 1e-5)
     assert killed
 

@@ -104,6 +104,7 @@ def test_a_partial_result_is_right_for_what_it_covers(model, tmp_path, stop_afte
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+@pytest.mark.slow
 def test_a_killed_process_and_a_second_one(model, folder, tmp_path):
     options = {"tokens": 4096, "context": 16, "batch_size": 2}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
@@ -230,6 +231,7 @@ def test_a_metric_that_logs_its_calls_resumes_until_its_values_change(model, tmp
         hs.ablate(model, DATA, **options)
 
 
+@pytest.mark.slow
 def test_a_metric_is_the_same_in_another_process_file_and_line(tmp_path):
     script = """from headscope.jobs.fingerprint import fingerprint
 import functools, numpy, torch

@@ -13,6 +13,7 @@ from tiny import PROMPTS, ids_of, induction_circuit, random_tokens
 import headscope as hs
 from headscope.page import patterns
 
+pytestmark = pytest.mark.slow
 HOSTILE = 'a </script> <!-- "b" & <s> [red] $x$ =1+1 {{ 2 }} <img src=x onerror=alert(1)>'
 
 

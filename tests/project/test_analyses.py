@@ -1,22 +1,28 @@
 """The studies and the benchmark still run, at their smallest settings."""
 
-import runpy
-import subprocess
-import sys
+import importlib
+import io
+from contextlib import redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
 
 import nbclient
 import nbformat
 import pytest
+import random_weights
+import torch
 
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::headscope.HeadscopeWarning")]
 ANALYSES = Path(__file__).parents[2] / "analyses"
 
 
 def run(script, *arguments):
-    command = [sys.executable, ANALYSES / script, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    """In this process, which has PyTorch imported already."""
+    module = importlib.import_module(script.removesuffix(".py"))
+    command = patch("sys.argv", [script, *map(str, arguments)])
+    with command, redirect_stdout(io.StringIO()) as output, torch.random.fork_rng():
+        module.main()
+    return output.getvalue()
 
 
 def ours(table, finding):
@@ -55,10 +61,16 @@ def test_the_ablation_benchmark_agrees_with_hooks():
     assert gap_to_hooks("ablate", *options) < 1e-4
 
 
-def test_the_patching_benchmark_agrees_with_hooks_on_random_weights(tmp_path):
-    write = runpy.run_path(ANALYSES / "random_weights.py")["write"]
-    folder = write(tmp_path, n_layer=2, n_head=2, n_embd=32)
-    assert gap_to_hooks("patch", "--cases", "mixed", "--model", folder) < 2e-4
+@pytest.mark.parametrize("sweep", [("patch", "--cases", "mixed"), ("resid",)])
+def test_the_patching_benchmarks_agree_with_hooks_on_random_weights(tmp_path, sweep):
+    folder = random_weights.write(tmp_path, n_layer=2, n_head=2, n_embd=32)
+    assert gap_to_hooks(*sweep, "--model", folder) < 2e-4
+
+
+def test_the_gpu_script_runs_every_command():
+    rows = rows_of(run("gpu.py", "--device", "cpu", "--only", "commands"))
+    assert len(rows) > 15
+    assert not any("FAILED" in cell for row in rows for cell in row)
 
 
 def rows_of(output):

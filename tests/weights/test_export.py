@@ -74,6 +74,7 @@ def test_without_repair_it_equals_hooks_on_the_original(kind):
     assert_close(result.model.run(TOKENS).log_probs, expected.float(), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_it_loads_where_headscope_cannot_be_imported(small):
     script = (
         "import sys; sys.modules['headscope'] = None; import transformers as t;"
