@@ -15,15 +15,17 @@ def silent(share: float) -> None:
     """The report of work that nobody watches."""
 
 
+def is_watched(show: bool | None) -> bool:
+    """With `show` None, progress appears in terminals and notebooks, and stays out of logs."""
+    return (sys.stderr.isatty() or "ipykernel" in sys.modules) if show is None else show
+
+
 @contextmanager
 def progress_bar(label: str, show: bool | None) -> Iterator[OnProgress]:
-    """With `show` None the bar appears in terminals and notebooks, and stays out of logs."""
-    if show is None:
-        show = sys.stderr.isatty() or "ipykernel" in sys.modules
     with tqdm(
         total=1.0,
         desc=label,
-        disable=not show,
+        disable=not is_watched(show),
         leave=False,
         miniters=0,
         smoothing=0,
