@@ -27,6 +27,14 @@ import headscope as hs
 
 _TEXT: dict[str, Any] = {"tokens": 256, "context": 32}
 _PRUNE: dict[str, Any] = {"tokens": 2048, "context": 32, "eval_tokens": 256, "remove": 4, "step": 2}
+
+
+def _effects(result: hs.Result) -> hs.Result:
+    """Rounding may swap neighbours in a learned order, and with them their scores."""
+    result.df = result.df.drop(columns="score")
+    return result
+
+
 # Name → a call, and how far its numbers may be from the CPU's.
 COMMANDS: dict[str, tuple[Callable[[hs.Model], hs.Result], float]] = {
     "ablate": (lambda m: hs.ablate(m, **_TEXT), 1e-4),
@@ -44,6 +52,9 @@ COMMANDS: dict[str, tuple[Callable[[hs.Model], hs.Result], float]] = {
     "patch": (lambda m: hs.patch(m, n=4, site="out,q,k,v,pattern", by_position=True), 1e-3),
     "patch a path": (lambda m: hs.patch(m, n=4, nodes="heads,embed", to="2.1:qv,mlp2"), 1e-3),
     "patch --estimate": (lambda m: hs.patch(m, n=4, estimate=True), 1e-3),
+    "trace": (lambda m: hs.trace(m.without("0.0"), n=4, edges=40), 1e-3),
+    "trace layers": (lambda m: hs.trace(m, n=4, layer=1, method="eap", metric="loss"), 1e-3),
+    "trace --method learn": (lambda m: _effects(hs.trace(m, n=4, method="learn", steps=8)), 1e-3),
     "lens": (lambda m: hs.lens(m, n=4, by_position=True), 1e-3),
     "attribute": (lambda m: hs.attribute(m, n=4), 1e-3),
     "detect": (lambda m: hs.detect(m, n=2, confirm=True), 1e-3),

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from headscope.commands.prune.command import prune
     from headscope.commands.read import read
     from headscope.commands.report import report
+    from headscope.commands.trace.command import trace
     from headscope.front.loader import load
     from headscope.front.model import Model
     from headscope.front.multi_head import MultiHeadAttention
@@ -54,6 +55,7 @@ __all__ = [
     "read",
     "report",
     "tasks",
+    "trace",
 ]
 
 _HOMES = {
@@ -65,6 +67,7 @@ _HOMES = {
     "detect": "commands.detect.command",
     "load": "front.loader",
     "prune": "commands.prune.command",
+    "trace": "commands.trace.command",
 }
 
 if not TYPE_CHECKING:  # hidden, or a type checker would accept every misspelt name

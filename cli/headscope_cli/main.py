@@ -32,6 +32,7 @@ from headscope_cli.options import (
 )
 from headscope_cli.running import run as _run
 from headscope_cli.running import say
+from headscope_cli.trace import trace
 
 app = typer.Typer(
     add_completion=False,
@@ -103,6 +104,9 @@ def patch(
     it runs on --task ioi.
     """
     _run(hs.patch, model, options, site=site, restore=restore, to=to)
+
+
+app.command(epilog="Example: headscope trace gpt2 --task ioi --plot circuit.pdf")(trace)
 
 
 @app.command(epilog='Example: headscope lens gpt2 --prompt "Monday Tuesday Wednesday"')

@@ -63,7 +63,7 @@ def patch(
     senders, pool = _senders(request, nodes, chosen, route)
     examples = request.examples("ioi")
     scoring = choose_metric(metric, examples.items)
-    pairs = _paired(request.model, examples, scoring, restore)
+    pairs = paired(request.model, examples, scoring, restore)
     edits, labels = selection.variants(request, senders, pairs, scoring, sites, pool)
     experiment = Experiment(pairs, scoring, edits, Corrupt(), route=route)
     sweeper.check(experiment)
@@ -141,7 +141,7 @@ def _senders(
     return early, [*filter(sends, request.model.select_nodes("heads,attn,mlp"))]
 
 
-def _paired(model: Model, examples: Examples, metric: Metric, restore: bool) -> list[Example]:
+def paired(model: Model, examples: Examples, metric: Metric, restore: bool) -> list[Example]:
     """Examples whose `tokens` are run, with activations from their `corrupt`."""
     pairs, unchanged = [], []
     for number, example in enumerate(examples, 1):

@@ -16,11 +16,14 @@ from headscope.weights.card import describe_edits
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_KEYS = ("component", "node", "layer", "head", "site", "position", "into", "removed")
+_EDGE = ("sender", "receiver")
+_KEYS = ("component", "node", "layer", "head", "site", "position", "into", "removed", *_EDGE)
 _DRAWN = 24
 
 
 def _full_names(rows: pd.DataFrame) -> list[str]:
+    if "sender" in rows:
+        return [*map(" → ".join, rows[[*_EDGE]].to_numpy())]
     if "component" in rows or "removed" in rows:
         return [*map(str, rows["component" if "component" in rows else "removed"])]
     more = rows[[key for key in ("site", "position", "into") if key in rows]].astype(str).to_numpy()
@@ -55,6 +58,7 @@ class Comparison(Result):
             for name, values in zip(_full_names(shown), shown[columns].to_numpy(), strict=True)
         ]
         first = next((f"<{key}" for key in ("removed", "node") if key in shown), "<head")
+        first = "<edge" if "sender" in shown else first
         table = Table([first, *(label for label, _ in facts), "spread"], cells)
         agreement = self.tables["agreement"].iloc[1:]["rank_correlation"]
         note = "rank correlation with #1: " + ", ".join(number(value, 2) for value in agreement)

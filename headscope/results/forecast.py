@@ -18,14 +18,18 @@ class Forecast(Result):
 
     ranked_by: ClassVar[str] = "seconds"
 
+    def _work(self) -> str:
+        variants, examples, tokens, units = (
+            counted(int(self.df[f"{noun}s"].iloc[0]), noun)
+            for noun in ("variant", "example", "token", "unit")
+        )
+        return f"{variants} × {examples} ({tokens}): {units}"
+
     def _sheet(self, rows: int) -> Sheet:
         row = self.df.iloc[0]
-        variants, examples, tokens, units = (
-            counted(int(row[f"{noun}s"]), noun) for noun in ("variant", "example", "token", "unit")
-        )
         memory = f"{in_units(row['working_bytes'])}, and {in_units(row['result_bytes'])} of results"
         facts = [
-            ("work", f"{variants} × {examples} ({tokens}): {units}, {row['flops']:.2g} FLOPs"),
+            ("work", f"{self._work()}, {row['flops']:.2g} FLOPs"),
             ("memory", f"about {memory}"),
             ("time", f"about {timedelta(seconds=round(row['seconds']))} in one process"),
         ]

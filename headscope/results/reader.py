@@ -16,6 +16,7 @@ from headscope.results.lens import Lens
 from headscope.results.parity import Parity
 from headscope.results.pruning import Pruning
 from headscope.results.sufficiency import Sufficiency
+from headscope.results.trace import Trace, TraceForecast
 
 _BY_COMMAND: dict[str, type[Result]] = {
     "ablate": Effects,
@@ -28,6 +29,7 @@ _BY_COMMAND: dict[str, type[Result]] = {
     "lens": Lens,
     "patch": Effects,
     "prune": Pruning,
+    "trace": Trace,
 }
 
 
@@ -41,7 +43,7 @@ def read_file(path: Path, parquet: bytes | None = None) -> Result:
             f"{path} comes from the unknown command {command!r}; upgrade headscope"
         )
     if contents.run.get("dry_run"):
-        return Forecast(*contents)
+        return (TraceForecast if command == "trace" else Forecast)(*contents)
     if command == "ablate" and "kept" in contents.rows:
         return Sufficiency(*contents)
     is_composition = command == "circuits" and "into" in contents.rows

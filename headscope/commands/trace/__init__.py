@@ -1,0 +1,1 @@
+"""Finding a behaviour's whole circuit, edge by edge."""
