@@ -92,17 +92,21 @@ class Result(ABC):
             raise HeadscopeError("this result measures a set of heads, and does not rank them")
         if "head" not in rows:
             raise HeadscopeError("this result has no rows for heads; see .df")
-        if sign is not None:
-            if sign not in (1, -1):
-                raise HeadscopeError(f"sign is {sign!r}; give +1 or -1")
-            rows = rows[sign * rows[column] > 0]
-            rows = rows.sort_values(column, ascending=sign < 0, kind="stable")
+        rows = self._of_sign(rows, column, sign)
         if "node" not in rows:
             return parse_heads(row_names(rows.dropna(subset=["head"])))[:count]
         names = dict(zip(rows["node"], rows["head"].notna(), strict=True))
         return [parse_head(n) if is_head and "@" not in n else n for n, is_head in names.items()][
             :count
         ]
+
+    @staticmethod
+    def _of_sign(rows: pd.DataFrame, column: str, sign: int | None) -> pd.DataFrame:
+        if sign is None:
+            return rows
+        if sign not in (1, -1):
+            raise HeadscopeError(f"sign is {sign!r}; give +1 or -1")
+        return rows[sign * rows[column] > 0].sort_values(column, ascending=sign < 0, kind="stable")
 
     def plot(self, by: str | None = None, *, ax: "Axes | None" = None) -> "Axes":
         """Draw the column `by` with seaborn, on `ax` or on a new figure."""

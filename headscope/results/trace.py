@@ -45,13 +45,15 @@ class Trace(Result):
         """The heads and MLPs that the circuit's edges touch, in order, as for `ablate --keep`."""
         edges = self.df[self.df["in_circuit"]]
         touched = {*edges["sender"], *edges["receiver"].str.split(":").str[0]}
-        members = self.run["graph"]["merged"]
+        merged, removed = self.run["graph"]["merged"], self.run["model"]["without"]
         names = (name for name in self.df["sender"].unique() if name in touched - {"embed"})
-        return [_typed(member) for name in names for member in members.get(name, [name])]
+        members = (member for name in names for member in merged.get(name, [name]))
+        return [_typed(member) for member in members if member not in removed]
 
-    def top(self, n: int = 10, by: str | None = None) -> list[Any]:
-        """The `n` heads and MLPs whose strongest outgoing edge is strongest."""
-        count, senders = require_count("n", n), self.ranked(by)["sender"].unique()
+    def top(self, n: int = 10, by: str | None = None, *, sign: int | None = None) -> list[Any]:
+        """The `n` heads and MLPs whose strongest outgoing edge, of any `sign`, is strongest."""
+        count, rows = require_count("n", n), self._of_sign(self.ranked(by), self._column(by), sign)
+        senders = rows["sender"].unique()
         return [_typed(name) for name in senders if re.match(r"\d|mlp", name)][:count]
 
     def to_mib(self, path: PathLike) -> Path:
@@ -68,7 +70,7 @@ class Trace(Result):
 
         ax = ax or plots.new_axes((6.4, 4.2), shown=True)
         trace_figures.draw_curve(ax, self.tables["curve"], by, _CURVES[by], self._size)
-        plots.entitle(ax, self._title(), self._subtitle())
+        plots.entitle(ax, self._title(), self._subtitle("held_out"))
         return ax
 
     @property
@@ -80,12 +82,9 @@ class Trace(Result):
         known = pd.notna(row["low"])
         interval = f" ({number(row['low'], 2)} to {number(row['high'], 2)})" if known else ""
         return (
-            f"A circuit of {self._size:,} of {counted(len(self.df), 'edge')}: faithfulness "
+            f"{self._size:,} of {counted(len(self.df), 'edge')}: faithfulness "
             f"{number(row['faithfulness'], 2)}{interval}, KL {number(row['kl'], 3)}"
         )
-
-    def _subtitle(self) -> str:
-        return f"{self.run['model']['name']}, measured on {self.run['held_out']['summary']}"
 
     def _facts(self) -> list[tuple[str, str]]:
         options, gap, nodes = self.run["options"], self.tables["gap"].iloc[0], self.nodes
@@ -93,7 +92,10 @@ class Trace(Result):
         order = _METHODS[options["method"]]
         if source := self.run.get("circuit"):
             order = f"from {source}; their effects here are by {order}"
-        size = f"{counted(heads, 'head')} and {counted(len(nodes) - heads, 'MLP')}"
+        mlps = sum(node.startswith("mlp") for node in nodes)
+        size = f"{counted(heads, 'head')} and {counted(mlps, 'MLP')}"
+        if whole := len(nodes) - heads - mlps:
+            size += f", with all heads of {counted(whole, 'other layer')}"
         if target := options["faithfulness"]:
             size += f"; the smallest size found to reach {target:g} on the measured pairs"
         ends = f"{number(gap['whole'])} in the whole model, {number(gap['empty'])} with no edge"
@@ -121,7 +123,9 @@ class Trace(Result):
             notes.append(f"outside --layer, whole layers count as one node: {', '.join(merged)}")
         notes += ["role: from `detect`, on repeated random tokens"] * bool(self.run["roles"])
         tables = [self._curve_table(), self._edge_table(shown)]
-        return Sheet(self._title(), self._facts(), tables, notes + self._more(len(shown)))
+        return Sheet(
+            f"A circuit of {self._title()}", self._facts(), tables, notes + self._more(len(shown))
+        )
 
     def _curve_table(self) -> Table:
         curve = self.tables["curve"]
@@ -167,7 +171,7 @@ class Trace(Result):
     def _draw(self, ax: "Axes", by: str) -> None:
         from headscope.results import plots, trace_figures
 
-        plots.entitle(ax, self._title(), self._subtitle())
+        plots.entitle(ax, self._title(), self._subtitle("held_out"))
         trace_figures.draw_diagram(ax, self._diagram(by), by)
 
 

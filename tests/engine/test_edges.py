@@ -29,6 +29,9 @@ def without_some_heads(model):
 VIEWS = {
     "positions": lambda m: m.without("0.1@-1,mlp0@-2,attn1@-1,resid2@-2,resid3@2"),
     "means": lambda m: m.without("0.0,attn1,mlp2,2.1@-1", mean_over=["one two three", "a b"]),
+    "turned": lambda m: m.scaled("0.1=2,attn1=-1,mlp0=0.5,resid1=0.7,resid2@-1=2,2.0=0").steered(
+        "1.0,mlp1,attn0,resid2,embed@-1", towards=["one two"], away_from=["a b"]
+    ),
     "pruned": lambda m: replace(m, network=m.network.with_attention(without_some_heads(m))),
 }
 

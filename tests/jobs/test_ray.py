@@ -54,6 +54,16 @@ def test_results_equal_those_of_one_process(nodes, model, tmp_path):
     assert_same(hs.patch(model, n=4, **options), hs.patch(model, n=4, batch_size=2), 1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:.*within their noise")
+def test_a_trace_equals_that_of_one_process(nodes, model):
+    options = {"n": 4, "batch_size": 2, "edges": 30, "method": "learn", "steps": 3}
+    there, here = hs.trace(model, ray=nodes.address, **options), hs.trace(model, **options)
+    assert_same(there, here, 1e-5)
+    assert there.tables["curve"]["kl"].tolist() == pytest.approx(
+        here.tables["curve"]["kl"], abs=1e-5
+    )
+
+
 @pytest.mark.filterwarnings("ignore:only .* too few")
 def test_a_pruned_model_and_a_metric_from_a_module_that_workers_lack(nodes):
     whole = hs.load(random_model("gemma2"), device="cpu", dtype="bfloat16")

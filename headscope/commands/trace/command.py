@@ -89,7 +89,7 @@ def trace(
     request = Request("trace", model, _as_file(data), options, SweepOptions)
     if "heads" in request.options:
         raise HeadscopeError("a circuit is chosen among whole layers; use --layer, not --heads")
-    if request.options.get("precision") == "fast":
+    if request.precision == "fast":
         warn("--precision fast has no effect here: circuits are run exactly")
     job, saved = Job(request), None if circuit is None else read_circuit(circuit)
     _check_outputs(request, to_mib, circuit, eval_prompts, request.options.get("prompts", data))
@@ -107,7 +107,7 @@ def trace(
     if eval_prompts is not None:
         _check_alike(choose_metric(metric or scoring.name, held_out.items), training, held_out)
         paired(model, held_out, scoring, restore=False)
-    check_positions(model.edited_nodes, [*training, *held_out])
+    check_positions(model.edited_nodes, held_out.items)
     points = POINTS["eap" if method == "eap" else "eap-ig"]
     needs = Needs(model, graph, scoring, training.items, held_out.items, points, steps, controls)
     needs.fit(request, is_remote=bool(request.options.get("ray")))

@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from headscope.model.edits import Shifted
 from headscope.model.network import Network
 from headscope.model.nodes import Head
 from headscope.model.rows import Bools, Ints
@@ -170,6 +171,8 @@ def _silenced(network: Network) -> set[str]:
     return {
         node.name
         for edit in network.edits
+        if isinstance(edit.keep, int | float) and edit.keep == 0
+        if not (edit.spared or isinstance(edit.source, Shifted))
         for node in edit.nodes
-        if isinstance(edit.keep, int | float) and edit.keep == 0 and node.position is None
+        if node.position is None
     }

@@ -1,0 +1,138 @@
+"""Saved circuits, MIB's graphs and areas, and the diagram."""
+
+import json
+from itertools import combinations, pairwise
+
+import pandas as pd
+import pytest
+from pandas.testing import assert_frame_equal
+from test_trace_options import MANY
+from tiny import random_gpt2
+
+import headscope as hs
+from headscope.commands.trace.circuit_files import read_circuit
+from headscope.results.trace_layout import lay_out
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*within their noise")
+QUICK = {"data": MANY[:8], "eval_prompts": MANY[8:14], "controls": 0}
+
+
+@pytest.fixture(scope="module")
+def traced(model):
+    return hs.trace(model, **QUICK, edges=150)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.json", "a.parquet", "mib.json"])
+def test_a_saved_circuit_measures_the_same(model, traced, tmp_path, name):
+    path = (traced.to_mib if name == "mib.json" else traced.save)(tmp_path / name)
+    again = hs.trace(model, **QUICK, circuit=path)
+    assert_frame_equal(again.df, traced.df)
+    for table in ("curve", "areas"):
+        assert_frame_equal(again.tables[table], traced.tables[table])
+    assert name == "mib.json" or repr(hs.read(path)) == repr(traced)
+
+
+def test_another_checkpoint_runs_the_same_edges_on_new_pairs_alone(traced, tokenizer):
+    other = hs.load(random_gpt2(seed=1), tokenizer=tokenizer, device="cpu")
+    result = hs.trace(other, MANY, circuit=traced, controls=0)
+    assert (result.df["in_circuit"] == traced.df["in_circuit"]).all()
+    assert result.baseline == pytest.approx(hs.patch(other, MANY[8:], layer=2).baseline, abs=1e-5)
+    assert "→ logits" in repr(hs.compare([traced, result]))
+
+
+def test_the_graph_has_mibs_names_and_signs(traced, tmp_path):
+    graph = json.loads(traced.to_mib(tmp_path / "a.json").read_text())
+    assert graph["cfg"] == {"n_layers": 3, "n_heads": 4, "parallel_attn_mlp": False, "d_model": 32}
+    assert (len(graph["nodes"]), len(graph["edges"])) == (17, 262)
+    rows = traced.df.set_index(["sender", "receiver"])
+    names = {"a0.h1->a2.h3<v>": ("0.1", "2.3:v"), "input->m0": ("embed", "mlp0")}
+    for name, edge in {**names, "m1->logits": ("mlp1", "logits")}.items():
+        expected = {"score": -rows["effect"][edge], "in_graph": rows["in_circuit"][edge]}
+        assert graph["edges"][name] == expected
+
+
+def test_the_areas_are_trapezoids_over_mibs_shares(model, traced):
+    shares = 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1
+    ranks = traced.df["score"].rank()
+    helpful = hs.trace(
+        model, **QUICK, circuit=traced.df.assign(score=ranks, in_circuit=ranks > 261)
+    )
+    signed, strong = (
+        x.tables["curve"].set_index("edges")["faithfulness"] for x in (helpful, traced)
+    )
+
+    def area(heights):
+        ends = [(share, heights[int(share * 262)]) for share in shares]
+        return sum((x1 - x0) * (y0 + y1) / 2 for (x0, y0), (x1, y1) in pairwise(ends))
+
+    expected = [area(signed), area(abs(1 - strong))]
+    assert traced.tables["areas"].iloc[0].tolist() == pytest.approx(expected)
+
+
+def test_a_table_as_people_write_one(tmp_path):
+    text = "My circuit\n\nSender; Receiver\ninput; a0.h1<v>\nL0H10; 2.3:K\n;\nm2; logits\n"
+    (tmp_path / "a.csv").write_text(text, encoding="utf-16", newline="\r\n")
+    edges = [edge[:3] for edge in read_circuit(tmp_path / "a.csv").edges]
+    assert edges == [("embed", "0.1:v", True), ("0.10", "2.3:k", True), ("mlp2", "logits", True)]
+
+
+def test_edges_at_a_removed_head_are_left_out(model, traced):
+    with pytest.warns(hs.HeadscopeWarning, match="nodes that this model has removed"):
+        result = hs.trace(model.without("0.1"), **QUICK, circuit=traced)
+    assert len(result.circuit) == len(traced.circuit.merge(result.df, on=["sender", "receiver"]))
+
+
+@pytest.mark.parametrize(
+    ("part", "change", "message"),
+    [
+        ("cfg", {"n_heads": 12}, r"a\.json is the graph of another shape.*n_heads 12 against 4"),
+        ("cfg", {"parallel_attn_mlp": True}, "parallel_attn_mlp True against False"),
+        ("edges", {"m2->m1": {"in_graph": True}}, "has the edge mlp2 → mlp1"),
+        ("edges", {"m1->m2": {"in_graph": "maybe"}}, "true or false"),
+        ("edges", {"m1->m2": {"in_graph": True, "score": "NaN"}}, "its score"),
+        ("edges", {"mlp1->m2": {"in_graph": True}}, "twice"),
+        ("edges", {"m1": {}}, "cannot read the edge 'm1'"),
+        ("nodes", {"m1": {"in_graph": True, "neurons": [1, 0]}}, "some neurons"),
+    ],
+)
+def test_bad_graphs(model, traced, tmp_path, part, change, message):
+    graph = json.loads(traced.to_mib(path := tmp_path / "a.json").read_text())
+    path.write_text(json.dumps({**graph, part: graph[part] | change}))
+    with pytest.raises(hs.HeadscopeError, match=message):
+        hs.trace(model, **QUICK, circuit=path)
+
+
+def test_heads_that_became_numbers_are_refused():
+    with pytest.raises(hs.HeadscopeError, match=r"cannot tell 5\.1 from 5\.10"):
+        read_circuit(pd.DataFrame({"sender": [5.1], "receiver": ["logits"]}))
+
+
+def test_dead_ends_are_left_out_of_the_drawing_alone():
+    ends = [("embed", "0.0:q"), ("0.0", "logits"), ("embed", "0.1:k"), ("mlp0", "logits")]
+    edges = pd.DataFrame(ends, columns=["sender", "receiver"]).assign(helps=[4, -1, 9, 9])
+    diagram = lay_out(edges, ["embed", "0.0", "0.1", "mlp0"], {"0.0": "induction"})
+    assert [(line.sender, line.width) for line in diagram.lines] == [("0.0", 2.5), ("embed", 5)]
+    assert (diagram.dead, diagram.weaker) == (2, 0)
+    assert [box.role for box in diagram.boxes] == ["", "induction", ""]
+
+
+def test_a_large_circuit_goes_upwards_without_overlaps_and_says_what_is_left_out(traced):
+    diagram = traced._diagram("effect")
+    boxes = {box.name: box for box in diagram.boxes}
+    for line in diagram.lines:
+        assert boxes[line.sender].centre[1] < boxes[line.receiver.split(":")[0]].centre[1]
+    for a, b in combinations(diagram.boxes, 2):
+        assert (
+            a.centre[1] != b.centre[1] or abs(a.centre[0] - b.centre[0]) > (a.width + b.width) / 2
+        )
+    assert 90 < len(diagram.lines) == 150 - diagram.weaker - diagram.dead <= 100
+    assert f"left out: {diagram.weaker} weaker edges" in traced.plot().get_xlabel()
+    assert (
+        traced.plot("kl").lines[0].get_ydata().tolist() == traced.tables["curve"]["kl"][1:].tolist()
+    )
+
+
+@pytest.mark.parametrize("options", [{"edges": 0}, {"edges": 1}, {"edges": 20, "layer": 1}])
+def test_small_and_narrowed_circuits_are_drawn(model, tmp_path, options):
+    hs.trace(model, **QUICK, **options, plot=tmp_path / "a.svg")
+    assert "drawn" in (tmp_path / "a.svg").read_text()
