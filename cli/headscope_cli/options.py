@@ -7,7 +7,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A hub name, such as gpt2, or a folder.")]
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="A hub name, such as gpt2, a folder or a checkpoint file.")
+]
 
 
 def optional(metavar: str, help: str, *flags: str) -> Any:
@@ -112,6 +114,9 @@ def selection(
 
 def loading(
     revision: Annotated[str | None, optional("REV", "A hub branch, tag or commit.")] = None,
+    tokenizer: Annotated[
+        str | None, optional("NAME", "A tokenizer's hub name or folder. Default: the model's own.")
+    ] = None,
     device: Annotated[str | None, optional("NAME", "Default: cuda, else mps, else cpu.")] = None,
     dtype: Annotated[
         str | None, optional("NAME", "float32 (default), bfloat16 or float16.")

@@ -1,6 +1,8 @@
 """Does headscope compute what transformers computes, on this machine?"""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Unpack
 
 import numpy as np
@@ -23,19 +25,26 @@ from headscope.engine.progress import progress_bar
 from headscope.engine.shard import Shard
 from headscope.engine.sweep import sweep
 from headscope.errors import HeadscopeError
+from headscope.front.fidelity import difference, largest_gap, output_gap
 from headscope.front.model import Model
+from headscope.model.attention import pattern_of
 from headscope.model.edits import Edit
+from headscope.model.network import Cache
 from headscope.model.nodes import Head, Node, Place
+from headscope.model.rows import Batch
 from headscope.results.parity import Parity
+from headscope.weights import in_memory
 
 TOLERANCES = {
     "log_probs": 1e-3,
+    "states": 1e-4,  # in their place, for a model without logits
     "patterns": 1e-4,
     "effects": 1e-4,
     "batched": 1e-3,
     "gradients": 1e-4,
 }
 _EFFECT_TOKENS, _BATCHED_TOKENS = 128, 16
+_LOGITS_AT_ONCE = 1 << 22
 _HALF_MARGIN = 4  # times the error that the same rounding causes in transformers
 
 
@@ -45,7 +54,8 @@ def check(model: ModelLike, data: Data | None = None, **options: Unpack[Options]
     """Compare log-probabilities, patterns, effects and gradients with transformers, here.
 
     By default the data is one window of the bundled sample, of 1,024 tokens or the model's
-    maximum. `.passed` says whether every error is within its tolerance.
+    maximum. A model from memory is also compared with the object that it was copied from.
+    `.passed` says whether every error is within its tolerance.
     """
     request = Request("check", model, data, options)
     if not request.has_data:
@@ -67,58 +77,106 @@ def _compare(
     if model.is_view:
         raise HeadscopeError("transformers cannot run a view; check the model that it came from")
     reference, is_half = Reference(model), model.dtype != torch.float32
-    errors, rounding = dict.fromkeys(TOLERANCES, 0.0), dict.fromkeys(TOLERANCES, 0.0)
-    opening = max(examples.prompts, key=len)[:_EFFECT_TOKENS]
-    edits = _Edits(sorted({heads[0], heads[len(heads) // 2], heads[-1]}), opening)
-
-    def note(largest: dict[str, float], name: str, a: Tensor | Floats, b: Tensor | Floats) -> None:
-        largest[name] = max(largest[name], _gap(torch.as_tensor(a), torch.as_tensor(b)))
-
-    def note_run(largest: dict[str, float], logits: Tensor, pattern: Any, theirs: Any) -> None:
-        for a, b in zip(logits.split(64), theirs.logits[0].split(64), strict=True):
-            note(largest, "log_probs", a.log_softmax(-1), b.log_softmax(-1))
-        for head in heads:
-            note(largest, "patterns", pattern(head), theirs.attentions[head.layer][0, head.head])
-
+    errors, rounding = _Largest(), _Largest()  # ours, and those of transformers in our dtype
     with progress_bar("Checking", progress) as bar:
         for done, tokens in enumerate(examples.prompts):
             bar(done / (len(examples) + 1))
-            theirs, ours = reference.with_patterns(tokens), model.run(tokens, heads)
-            note_run(errors, ours.logits, ours.pattern, theirs)
-            del ours
+            _compare_runs(model, reference, tokens, heads, errors, rounding)
+        if model.network.has_logits:
+            opening = max(examples.prompts, key=len)[:_EFFECT_TOKENS]
+            edits = _Edits(sorted({heads[0], heads[len(heads) // 2], heads[-1]}), opening)
+            expected = edits.by_hooks(reference)
+            errors.note_all(edits.by_the_engine(model), expected)
             if is_half:
                 with reference.rounded(model.dtype):
-                    rough = reference.run(tokens, "eager")
-                note_run(
-                    rounding,
-                    rough.logits[0],
-                    lambda h, x=rough: x.attentions[h.layer][0, h.head],
-                    theirs,
-                )
-                del rough
-            del theirs
-        expected = edits.by_hooks(reference)
-        for name, values in edits.by_the_engine(model).items():
-            note(errors, name, values, expected[name])
-        if is_half:
-            with reference.rounded(model.dtype):
-                for name, values in edits.by_hooks(reference).items():
-                    note(rounding, name, values, expected[name])
+                    rounding.note_all(edits.by_hooks(reference), expected)
 
-    rows = pd.DataFrame({"quantity": list(errors), "max_error": list(errors.values())})
-    rows["tolerance"] = [
-        limit + _HALF_MARGIN * rounding[name] for name, limit in TOLERANCES.items()
-    ]
+    limits = {
+        name: (errors[name], limit + _HALF_MARGIN * rounding.get(name, 0.0))
+        for name, limit in TOLERANCES.items()
+        if name in errors
+    }
+    limits |= _against_the_original(model, examples, run)
+    rows = pd.DataFrame(
+        [(name, *pair) for name, pair in limits.items()],
+        columns=["quantity", "max_error", "tolerance"],
+    )
     rows["passed"] = rows["max_error"] <= rows["tolerance"]
     result = Parity(run, None, rows, {})
-    if not result.passed and reference.has_two_kernels:
-        both = (reference.run(examples.prompts[0], kernel).logits for kernel in ("sdpa", "eager"))
-        run["kernel_gap"] = _gap(*(logits.log_softmax(-1) for logits in both))
+    if not result.passed and reference.has_two_kernels and model.network.has_logits:
+        fused, eager = (reference.states(examples.prompts[0], k) for k in ("sdpa", "eager"))
+        run["kernel_gap"] = _output_gap(model, fused, reference.logits, eager, reference)
     return result
 
 
-def _gap(ours: Tensor, theirs: Tensor) -> float:
-    return float((ours.cpu() - theirs.cpu()).abs().nan_to_num(torch.inf).max())
+class _Largest(dict[str, float]):
+    def note(self, name: str, gap: float) -> None:
+        self[name] = max(self.get(name, 0.0), gap)
+
+    def note_all(self, values: Mapping[str, Floats], expected: Mapping[str, Floats]) -> None:
+        for name in values:
+            self.note(name, largest_gap(*map(torch.as_tensor, (values[name], expected[name]))))
+
+
+def _compare_runs(
+    model: Model,
+    reference: Reference,
+    tokens: Tokens,
+    heads: Sequence[Head],
+    errors: _Largest,
+    rounding: _Largest,
+) -> None:
+    network, cache, rows = model.network, Cache(), Batch([Example(tokens)], model.device).rows()
+    places: list[Place] = [(head.layer, site) for head in heads for site in ("q", "k")]
+    ours = network.final_norm(network.forward(rows, cache.keepers(places)))[0]
+    if not ours.isfinite().all():
+        raise network.not_finite()
+    name = "log_probs" if network.has_logits else "states"
+
+    def compare_patterns(layer: int, patterns: Tensor) -> None:
+        scoring = network.blocks[layer].attention.scoring
+        for head in (head for head in heads if head.layer == layer):
+            index = [network.index_of(head)]
+            q, k = (cache.at((layer, site), rows)[:, :, index] for site in ("q", "k"))
+            pattern = pattern_of(q, rows.as_keys(k), rows, scoring)[0, 0, 0]
+            errors.note("patterns", largest_gap(pattern, patterns[head.head]))
+
+    theirs = reference.with_patterns(tokens, compare_patterns)
+    errors.note(name, _output_gap(model, ours, network.logits, theirs, reference))
+    if model.dtype != torch.float32:
+        rough, gap = reference.under_rounding(tokens, model.dtype, heads)
+        rounding.note("patterns", gap)
+        rough_logits = partial(reference.logits, dtype=model.dtype)
+        rounding.note(name, _output_gap(model, rough, rough_logits, theirs, reference))
+
+
+def _output_gap(
+    model: Model,
+    states: Tensor,
+    to_logits: Callable[[Tensor], Tensor],
+    theirs: Tensor,
+    reference: Reference,
+) -> float:
+    if not model.network.has_logits:
+        return output_gap(states, theirs, are_logits=False)
+    size = max(1, _LOGITS_AT_ONCE // len(model.network.unembedding))
+    parts = zip(states.split(size), theirs.split(size), strict=True)
+    return max(output_gap(to_logits(a), reference.logits(b), are_logits=True) for a, b in parts)
+
+
+def _against_the_original(
+    model: Model, examples: Examples, run: dict[str, Any]
+) -> dict[str, tuple[float, float]]:
+    """For a model from memory: the gap to the user's own object, and its tolerance."""
+    provenance = model.provenance
+    if provenance.difference is None:
+        return {}
+    gaps, module = [provenance.difference], provenance.original and provenance.original()
+    if module is not None and math.isfinite(provenance.difference[0]):
+        gaps += [difference(model.network, module, tokens) for tokens in examples.prompts]
+        run["alterations"] = in_memory.alterations(module)
+    run["original_is_gone"] = module is None
+    return {"original": max(gaps, key=lambda pair: pair[0] / pair[1])}
 
 
 class _Edits(NamedTuple):

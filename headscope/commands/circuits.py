@@ -1,5 +1,6 @@
 """What do a head's weights say, before any text is run?"""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any, Unpack
@@ -11,7 +12,7 @@ from headscope.commands import composition
 from headscope.commands.request import ModelLike, ModelOptions, Request
 from headscope.errors import HeadscopeError, require_choice, require_count, warn
 from headscope.front.model import Model
-from headscope.model.nodes import Head, HeadsLike
+from headscope.model.nodes import Head, HeadsLike, parse_heads
 from headscope.model.vocabulary import EMBEDDINGS, TokenLike
 from headscope.results.circuits import Circuits, Composition
 from headscope.results.rows import head_columns
@@ -64,13 +65,36 @@ def circuits(
         warn("--distance has no effect here; it goes with models that have rotary positions")
     if into is None:
         run = request.record(None, into=None, **settings)
+        run["held_fixed"] = held_fixed(loaded, heads, distance)
         return request.deliver(_summarize(loaded, heads, **settings, run=run))
     receivers = composition.choose_receivers(loaded, into)
     run = request.record(
         None, into=into if isinstance(into, str) else ",".join(map(str, receivers)), **settings
     )
+    run["held_fixed"] = held_fixed(loaded, [receiver.name for receiver in receivers], distance)
     rows = composition.composition(loaded, heads, receivers, raw, distance)
     return request.deliver(Composition(run, None, rows, {}))
+
+
+def held_fixed(model: Model, heads: HeadsLike, distance: int = 0) -> list[str]:
+    """What these heads' circuits leave out, since it depends on the text."""
+    blocks = {head.layer: model.network.blocks[head.layer] for head in parse_heads(heads)}
+    block, held = next(iter(blocks.values())), []
+    if block.attention.qk_norms is not None:
+        span = "across a layer's heads" if block.attention.norms_span_heads else "in each head"
+        held.append(f"the divisors of the norms on q and k, taken {span}, count as 1 in QK")
+    if block.attention.scoring.cap is not None:
+        held.append("QK is before the soft cap on scores")
+    if block.after_attention is not None:
+        held.append("the divisor of the norm after attention counts as 1 in OV")
+    rotary = block.attention.rotary
+    if rotary is not None and rotary.long_frequencies is not None:
+        size = "over" if distance >= rotary.short_length else "up to"
+        held.append(f"QK turns as in a text of {size} {rotary.short_length:,} tokens (LongRoPE)")
+    unturned = [str(layer) for layer, x in blocks.items() if x.attention.rotary is None]
+    if unturned and model.is_rotary:
+        held.append(f"QK is the same at any distance in the unturned layers {', '.join(unturned)}")
+    return held
 
 
 @torch.no_grad()
@@ -85,21 +109,21 @@ def _summarize(
     distance: int,
     run: dict[str, Any],
 ) -> Circuits:
-    rows, tokens, singular = [], [], []
+    rows, tokens, singular, has_logits = [], [], [], model.network.has_logits
     for name in heads:
         head, place = model.head(name, raw=raw), {"layer": name.layer, "head": name.head}
         qk, ov = head.qk(distance), head.ov
         if token is not None:
-            for view in (qk.looks_for, ov.promotes, ov.suppresses):
+            for view in (qk.looks_for, *[ov.promotes, ov.suppresses] * has_logits):
                 listed = view(token, _TOKENS_LISTED, embedding=embedding)
                 tokens.append(_labelled(listed, **place, view=view.__name__))
-        for label, circuit in (("qk", qk), ("ov", ov)) if directions else ():
+        for label, circuit in (("qk", qk), *[("ov", ov)] * has_logits) if directions else ():
             listed = circuit.singular_tokens(directions, _TOKENS_LISTED, embedding=embedding)
             singular.append(_labelled(listed, **place, circuit=label))
         rows.append(
             {
-                "copying": ov.copying(embedding="extended"),
-                "copying_plain": ov.copying(embedding="plain"),
+                "copying": ov.copying(embedding="extended") if has_logits else math.nan,
+                "copying_plain": ov.copying(embedding="plain") if has_logits else math.nan,
                 "qk_norm": qk.norm(),
                 "qk_rank": qk.effective_rank(),
                 "ov_norm": ov.norm(),

@@ -49,6 +49,8 @@ _NEEDS = {
 }
 _SCORE_NO_ANSWERS = ("check", "detect")
 _OPENING_TOKENS = 64
+_NEED_NO_LOGITS = ("check", "circuits", "compare", "detect")
+_LOADING = ("revision", "tokenizer", "device", "dtype")
 _LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "pandas")
 
 
@@ -56,6 +58,7 @@ class ModelOptions(TypedDict, total=False):
     layer: LayersLike | None
     heads: HeadsLike | None
     revision: str | None
+    tokenizer: Any
     device: str | torch.device | None
     dtype: str | torch.dtype | None
     out: PathLike | None
@@ -148,7 +151,13 @@ class Request:
 
     @cached_property
     def model(self) -> Model:
-        loading = {name: self.options.get(name) for name in ("revision", "device", "dtype")}
+        model = self._loaded()
+        if self.command not in _NEED_NO_LOGITS:
+            model.network.require_logits(self.command, model.name)
+        return model
+
+    def _loaded(self) -> Model:
+        loading = {name: self.options.get(name) for name in _LOADING}
         if self.options.get("ray") and not self.options.get("dry_run"):
             # --device is then for the workers
             loading["device"] = None if isinstance(self._source, Model) else "cpu"
@@ -156,12 +165,13 @@ class Request:
             return load(self._source, **loading)
         model = self._source
         if (
-            loading["revision"] not in (None, model.revision, model.revision_name)
+            loading["tokenizer"] not in (None, model.tokenizer.backend)
+            or loading["revision"] not in (None, model.revision, model.revision_name)
             or (loading["device"] and choose_device(loading["device"]).type != model.device.type)
             or (loading["dtype"] and choose_dtype(loading["dtype"]) != model.dtype)
         ):
             raise HeadscopeError(
-                f"{model!r} is already loaded; pass revision, device and dtype to load() instead"
+                f"{model!r} is already loaded; pass revision, tokenizer, device and dtype to load()"
             )
         return model
 

@@ -71,9 +71,9 @@ class Trial:
             gains = self._measure(pairs, "logit-diff")
             if gains.mean() >= best:
                 best, shown = gains.mean(), pairs[int(gains.argmax())]
-                decode = self._model.tokenizer.decode
-                ending = decode(self._model.tokenizer.without_start(shown.tokens)[-8:])
-                other, read = (quoted(decode(each[0])) for each in (shown.answers, shown.wrong))
+                spelled = self._model.tokenizer.spelled
+                ending = spelled(self._model.tokenizer.without_start(shown.tokens)[-8:])
+                other, read = (quoted(spelled(each[0])) for each in (shown.answers, shown.wrong))
                 doubt = (
                     f"after {ending!r} the answer is scored as {read}, but the "
                     f"model expects {other}: that spelling is {best:.1f} nats likelier, on average "

@@ -50,7 +50,7 @@ def make_example(
     tokens = encode_prompt(prompt, tokenizer, bos, f"the prompt in {origin}")
     if same := set(answers) & set(wrong):
         raise HeadscopeError(
-            f"{origin} has {quoted(tokenizer.decode(same.pop()))} as both an answer and a wrong "
+            f"{origin} has {quoted(tokenizer.spelled(same.pop()))} as both an answer and a wrong "
             "one; change one of them"
         )
     longest = max(map(len, [*answers, *wrong]), default=1)
@@ -274,7 +274,7 @@ def example_notes(items: Sequence[Example], tokenizer: Tokenizer, ids: bool = Fa
     answers = [answer for item in items for answer in item.answers + item.wrong]
     if not answers:
         return notes
-    first, longest = (quoted(tokenizer.decode(a)) for a in (answers[0], max(answers, key=len)))
+    first, longest = (quoted(tokenizer.spelled(a)) for a in (answers[0], max(answers, key=len)))
     spaced = sum(n for a, n in Counter(answers).items() if tokenizer.texts(a[:1])[0][:1] == " ")
     how = "are token ids" if ids else "continue the prompt"
     notes.append(f"answers {how}, as in {first}; {spaced} of {len(answers)} after a space")

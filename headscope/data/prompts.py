@@ -129,7 +129,7 @@ def shown_example(example: Example, tokenizer: Tokenizer) -> str:
 
     def alternatives(answers: Sequence[Tokens]) -> str:
         more = f" or {len(answers) - 1:,} more" * (len(answers) > 1)
-        return quoted(tokenizer.decode(answers[0])) + more
+        return quoted(tokenizer.spelled(answers[0])) + more
 
     prompt = tokenizer.decode(example.tokens)
     shown = repr(prompt if len(prompt) <= 100 else f"{prompt[:30]}…{prompt[-69:]}")

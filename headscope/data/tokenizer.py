@@ -79,7 +79,8 @@ class Tokenizer:
         if self.backend is None:
             raise HeadscopeError(
                 "this model came without a tokenizer, so it cannot read text; put the tokenizer's "
-                "files in its folder, pass load(model, tokenizer=…), or give token ids"
+                "files in its folder, name one with --tokenizer (tokenizer= in Python), or give "
+                "token ids"
             )
         for text in texts:
             try:
@@ -88,9 +89,18 @@ class Tokenizer:
                 raise HeadscopeError(
                     f"{text[:40]!r} holds bytes that are not text; retype it as UTF-8"
                 ) from error
-        encoded = self.backend(
-            list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False
-        )
+        try:
+            encoded = self.backend(
+                list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False
+            )
+        except Exception as error:  # a vocabulary of characters has no token for the unknown
+            lacking = sorted({*"".join(texts)} - self.backend.get_vocab().keys())
+            if "[UNK]" not in str(error) or not lacking:
+                raise
+            raise HeadscopeError(
+                f"this model has no token for {', '.join(map(repr, lacking[:12]))}; give text in "
+                "the characters that it was trained on, with --text or --prompt"
+            ) from None
         ids: list[list[int]] = encoded["input_ids"]
         for row in ids:
             self.check_ids(row)
@@ -98,6 +108,17 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         return self.encode_all([text])[0]
+
+    def encode_within(self, text: str) -> list[int]:
+        """As in the middle of a text. At its start, SentencePiece puts a space before a word."""
+        alone, anchor, joined = self.encode_all([text, "\n", f"\n{text}"])
+        if self.spelled(alone) == text or joined[: len(anchor)] != anchor:
+            return alone
+        return joined[len(anchor) :] or alone
+
+    def spelled(self, ids: Sequence[int]) -> str:
+        """A part of a text, with the space before its first word that `decode` may drop."""
+        return b"".join(map(self.bytes_of, ids)).decode(errors="replace")
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.backend.decode(list(ids), clean_up_tokenization_spaces=False))

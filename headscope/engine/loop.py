@@ -38,6 +38,7 @@ class Worker:
 
     @cached_property
     def readout(self) -> Readout:
+        self.network.require_logits("a metric")
         return Readout(self.network.unembedding, self.network.logit_cap)
 
 

@@ -1,17 +1,16 @@
-"""`load`: from a hub name, a folder or a transformers model to a `Model`."""
+"""`load`: from a hub name, a folder, a checkpoint file or a model in memory to a `Model`."""
 
-import copy
 import json
 import os
-from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 
 from headscope.data.tokenizer import Tokenizer, start_token_of
 from headscope.errors import HeadscopeError, first_line, warn
+from headscope.front import fidelity
 from headscope.front.model import Model
 from headscope.model.device_trial import require_sound
 from headscope.model.devices import (
@@ -22,9 +21,11 @@ from headscope.model.devices import (
     is_out_of_memory,
     room_for_weights,
 )
-from headscope.weights import families, hub
-from headscope.weights.checkpoint import Checkpoint, file_readers, memory_readers
+from headscope.model.network import Network
+from headscope.weights import families, in_memory, names, sources
+from headscope.weights.checkpoint import Checkpoint
 from headscope.weights.families.parts import shape_of
+from headscope.weights.tokenizer_files import read_tokenizer
 
 ModelSource: TypeAlias = str | os.PathLike[str] | torch.nn.Module
 
@@ -38,64 +39,72 @@ def load(
     dtype: str | torch.dtype | None = None,
     tokenizer: Any = None,
 ) -> Model:
-    """Load a hub name, a folder, or a transformers model in memory.
+    """Load a model or an adapter: a hub name, a folder, a checkpoint file, or a module in memory.
 
     Args:
-        model: a model in memory is copied, and left as it was.
+        model: a model in memory is copied, compared with its copy, and left as it was.
         revision: a hub branch, tag or commit.
         device: by default CUDA, else MPS, else the CPU.
         dtype: of the weights: float32 (the default), bfloat16 or float16.
-        tokenizer: a transformers tokenizer, or its hub name or folder, if the model has none.
+        tokenizer: a transformers tokenizer, or its hub name or folder, in place of the model's.
     """
     target, precision = choose_device(device), choose_dtype(dtype)
     if target.type != "cpu":
         require_sound(target, precision)
-    folder, commit, fingerprint = None, None, None
-    config: Any
-
-    def check_fit(config: Any) -> None:
-        _check_fit(config, name, target, precision)
-
+    backend = _given_tokenizer(tokenizer)
+    accept = partial(_check_fit, device=target, dtype=precision)
     if isinstance(model, str | os.PathLike):
-        name = os.fspath(model)
-        folder, commit = _locate(model, revision, lambda at: check_fit(_read_config(at)))
-        config, readers = _read_config(folder), file_readers(folder)
-        fingerprint = None if tokenizer else commit or _fingerprint(folder)
-        if tokenizer is None and any((folder / file).exists() for file in hub.TOKENIZER_FILES):
-            tokenizer = folder
-    elif isinstance(model, torch.nn.Module) and hasattr(getattr(model, "config", 0), "model_type"):
-        if revision is not None:
-            raise HeadscopeError("--revision picks a hub commit, but this model is in memory")
-        config = copy.deepcopy(model.config)
-        name = f"{config.name_or_path or config.model_type} (in memory)"
-        families.check_supported(config.to_dict(), name)
-        readers = memory_readers(model.state_dict())
-        if tokenizer is None and config.name_or_path:
-            tokenizer = _tokenizer_if_any(config.name_or_path)
-    else:
+        source = sources.from_path(model, revision, precision, accept)
+    elif not isinstance(model, torch.nn.Module):
         raise HeadscopeError(
             f"cannot load a {type(model).__name__}; give a hub name, a folder or a transformers "
             "model"
         )
-    check_fit(config)
-    checkpoint = Checkpoint(name, readers, target, precision)
+    elif revision is not None:
+        raise HeadscopeError("--revision picks a hub commit, but this model is in memory")
+    else:
+        source = sources.from_memory(model, accept)
+    config, name, provenance = source.config, source.name, source.provenance
+    wrapped = _wrap_tokenizer(source.tokenizer() if backend is None else backend, source)
+    if kind := names.without_logits(config, source.readers):
+        provenance = provenance.noting(f"{kind}: it has no logits over tokens")
+    if isinstance(tokenizer, str | os.PathLike):
+        record = {**provenance.record, "tokenizer": os.fspath(tokenizer)}
+        provenance = replace(provenance, record=record).noting(f"with the tokenizer of {tokenizer}")
+    network = _convert(source, Checkpoint(name, source.readers, target, precision, not kind))
+    return Model(
+        network,
+        wrapped,
+        config,
+        name,
+        source.commit,
+        source.folder,
+        source.fingerprint if backend is None else None,
+        revision_name=revision,
+        provenance=fidelity.compared(provenance, network, name, wrapped.max_length),
+    )
+
+
+def _convert(source: sources.Source, checkpoint: Checkpoint) -> Network:
     try:
-        network = families.convert(config, checkpoint)
+        network = families.convert(source.config, checkpoint)
+        names.refuse_unused(source.name, checkpoint.unused, network.has_logits)
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
         raise HeadscopeError(
-            f"{name} does not fit in the memory of {target}; try --dtype bfloat16 or another "
-            "--device"
+            f"{source.name} does not fit in the memory of {checkpoint.device}; try --dtype "
+            "bfloat16 or another --device"
         ) from None
-    if checkpoint.unused:
-        examples = ", ".join(sorted(checkpoint.unused)[:3])
-        warn(f"{name} holds {len(checkpoint.unused)} tensors that are not used, such as {examples}")
-    wrapped = _wrap_tokenizer(tokenizer, config)
-    wrapped = replace(wrapped, end_tokens=_end_tokens(folder or model, config, wrapped.backend))
-    return Model(
-        network, wrapped, config, name, commit, folder, fingerprint, revision_name=revision
-    )
+    except HeadscopeError as error:
+        original = source.provenance.original
+        if original is None or not (altered := in_memory.alterations(original())):
+            raise
+        raise HeadscopeError(
+            f"{source.name} cannot be copied, since it has {names.listed(altered)}; undo that, and "
+            f"make the edit with model.without, .scaled or .steered ({str(error).split(';')[0]})"
+        ) from error
+    return network
 
 
 def _check_fit(config: Any, name: str, device: torch.device, dtype: torch.dtype) -> None:
@@ -109,86 +118,37 @@ def _check_fit(config: Any, name: str, device: torch.device, dtype: torch.dtype)
         )
 
 
-def _fingerprint(folder: Path) -> str:
-    files = sorted((file.name, file.stat()) for file in folder.iterdir() if file.is_file())
-    return repr([folder.resolve(), *((n, stat.st_size, stat.st_ctime_ns) for n, stat in files)])
-
-
-def _locate(
-    model: str | os.PathLike[str], revision: str | None, accept: Callable[[Path], None]
-) -> tuple[Path, str | None]:
-    """The folder that holds the model's files, and its hub commit."""
-    path = os.path.expanduser(model)  # noqa: PTH111 (Path would read "" as ".")
-    if os.path.isdir(path):  # noqa: PTH112
-        if revision is not None:
-            raise HeadscopeError(f"--revision picks a hub commit, but {model} is a folder")
-        return Path(path), None
-    if os.path.isfile(path):  # noqa: PTH113
-        raise HeadscopeError(f"{model} is a file; give the folder that holds config.json")
-    if not isinstance(model, str) or model.startswith((".", "/", "~")):
-        raise HeadscopeError(f"there is no folder {model}; check the path")
-    folder = hub.download(model, revision, accept)
-    return folder, folder.name
-
-
-def _read_config(folder: Path) -> Any:
-    from transformers import AutoConfig  # slow to import, and bad input should fail fast
-
-    file = folder / "config.json"
-    if not file.is_file():
-        raise HeadscopeError(f"{folder} has no config.json; give a folder from save_pretrained")
-    try:
-        settings = dict(json.loads(file.read_bytes()))
-    except (ValueError, TypeError, OSError) as error:
-        raise HeadscopeError(f"{file} is damaged ({first_line(error)}); get it again") from error
-    families.check_supported(settings, str(file))
-    try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-    except Exception as error:  # config classes validate with errors of many types
-        raise HeadscopeError(f"{file} is not valid ({first_line(error)}); correct it") from error
-
-
-def _read_tokenizer(source: str | os.PathLike[str]) -> Any:
-    from transformers import AutoTokenizer
-
-    try:
-        backend = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises bare Exceptions
+def _given_tokenizer(tokenizer: Any) -> Any:
+    if isinstance(tokenizer, str | os.PathLike):
+        return read_tokenizer(tokenizer)
+    if tokenizer is not None and not hasattr(tokenizer, "convert_ids_to_tokens"):
         raise HeadscopeError(
-            f"cannot read the tokenizer of {source} ({first_line(error)}); get its files again"
-        ) from error
-    # Given no files, transformers builds an empty tokenizer rather than fail.
-    if len(backend) <= len(set(backend.all_special_ids)):
-        raise HeadscopeError(f"{source} has no tokenizer files; name a model that has them")
-    return backend
+            f"a {type(tokenizer).__name__} is not a transformers tokenizer; give one, or its hub "
+            "name or folder"
+        )
+    return tokenizer
 
 
-def _tokenizer_if_any(source: str) -> Any:
-    try:
-        return _read_tokenizer(source)
-    except HeadscopeError:
-        return None  # token ids still work, and text gets an error that says what to pass
-
-
-def _end_tokens(source: Any, config: Any, backend: Any) -> tuple[int, ...]:
+def _end_tokens(source: sources.Source, backend: Any) -> tuple[int, ...]:
     """Those of the generation config, as in transformers; else the model's or the tokenizer's."""
-    settings = getattr(source, "generation_config", None)
+    original = source.provenance.original
+    settings = getattr(original and original(), "generation_config", None)
     ends = getattr(settings, "eos_token_id", None)
-    if isinstance(source, Path) and (file := source / "generation_config.json").is_file():
+    if source.folder and (file := source.folder / "generation_config.json").is_file():
         try:
             ends = dict(json.loads(file.read_bytes())).get("eos_token_id")
         except (ValueError, TypeError, OSError) as error:
             warn(f"{file} is damaged ({first_line(error)}), so its end tokens are not used")
-    for given in (ends, *(getattr(x, "eos_token_id", None) for x in (config, backend))):
+    for given in (ends, *(getattr(x, "eos_token_id", None) for x in (source.config, backend))):
         if given is not None:
             return tuple(given) if isinstance(given, list | tuple) else (given,)
     return ()
 
 
-def _wrap_tokenizer(backend: Any, config: Any) -> Tokenizer:
-    if isinstance(backend, str | os.PathLike):
-        backend = _read_tokenizer(backend)
+def _wrap_tokenizer(backend: Any, source: sources.Source) -> Tokenizer:
+    config = source.config
     start = config.bos_token_id if backend is None else start_token_of(backend)
     if start is not None and not 0 <= start < config.vocab_size:
         start = None
-    return Tokenizer(backend, config.vocab_size, config.max_position_embeddings, start)
+    ends = _end_tokens(source, backend)
+    return Tokenizer(backend, config.vocab_size, config.max_position_embeddings, start, ends)

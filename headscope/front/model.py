@@ -43,6 +43,7 @@ from headscope.weights.card import describe_edits, with_edits
 from headscope.weights.export import export
 from headscope.weights.families.parts import pruning_record, shape_of
 from headscope.weights.folding import folded
+from headscope.weights.sources import Provenance
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -60,6 +61,7 @@ class Model:
     revision_name: str | None = None  # as it was asked for, such as step1000
     origin: "Model | None" = None  # of a view: the model without its edits
     edits: tuple[views.EditRecord, ...] = ()  # of a view, in order, as results record them
+    provenance: Provenance = field(default_factory=Provenance)
 
     def __repr__(self) -> str:
         view = f", {describe_edits(self.edits)}" * self.is_view
@@ -124,6 +126,7 @@ class Model:
     @property
     def W_U(self) -> Tensor:
         """[d_model, vocab]: from the final norm's output to the logits, before any soft cap."""
+        self.network.require_logits("W_U")
         return self.network.unembedding.T
 
     @cached_property
@@ -382,6 +385,8 @@ class Model:
             "layers": self.n_layers,
             "heads": len(self.heads),
             "rotary": self.is_rotary,
+            **self.provenance.record,
+            **({"notes": list(self.provenance.notes)} if self.provenance.notes else {}),
             "pruning": pruning_record(self.config).get("history", []),
             "device": str(self.device),
             "dtype": dtype_name(self.dtype),

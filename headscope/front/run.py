@@ -36,8 +36,9 @@ class Run:
         self.tokens: Tensor = self._rows.tokens  # [pos], token ids
         self.labels = labels  # one readable string per token
         residual = self._store(heads, len(network.blocks))
-        self.logits: Tensor = network.logits(network.final_norm(residual[0]))  # [pos, vocab]
-        if not self.logits.isfinite().all():
+        states = network.final_norm(residual[0])
+        self._outputs = network.logits(states) if network.has_logits else states
+        if not self._outputs.isfinite().all():
             raise network.not_finite()
 
     def __repr__(self) -> str:
@@ -47,6 +48,12 @@ class Run:
     def heads(self) -> list[Head]:
         """The heads whose activations are stored."""
         return sorted({head for head, _ in self._stored})
+
+    @property
+    def logits(self) -> Tensor:
+        """[pos, vocab]"""
+        self._network.require_logits("run.logits")
+        return self._outputs
 
     @property
     def log_probs(self) -> Tensor:

@@ -135,7 +135,7 @@ class Network:
     position_embedding: Tensor | None  # [pos, d_model]; None where positions are rotary
     blocks: tuple[Block, ...]
     final_norm: Norm
-    unembedding: Tensor  # [vocab, d_model]
+    unembedding: Tensor  # [vocab, d_model]; without rows in a model that predicts no tokens
     embedding_scale: float = 1.0
     logit_cap: float | None = None
     edits: tuple[Edit, ...] = ()  # of a view; every pass applies them, in order
@@ -147,6 +147,18 @@ class Network:
     @property
     def d_model(self) -> int:
         return self.embedding.shape[1]
+
+    @property
+    def has_logits(self) -> bool:
+        return len(self.unembedding) > 0
+
+    def require_logits(self, purpose: str, name: str = "this model") -> None:
+        if not self.has_logits:
+            raise HeadscopeError(
+                f"{name} is a classifier, or a base model without its unembedding, so it has no "
+                f"logits over tokens, which {purpose} needs; use detect, circuits or the "
+                "activations of model.run, or load the language model"
+            )
 
     def index_of(self, head: Head) -> int:
         """Where a head sits on its layer's head axis."""
@@ -200,6 +212,7 @@ class Network:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """From the final normed state, in float32 whatever the weights' dtype."""
+        self.require_logits("predicting a token")
         if self.unembedding.dtype == torch.float32:
             return soft_cap(hidden @ self.unembedding.T, self.logit_cap)
         parts = [hidden @ part.float().T for part in self.unembedding.split(8192)]

@@ -36,9 +36,9 @@ class Vocabulary:
         if not isinstance(token, str):
             self._tokenizer.check_ids([require_count("token", token, least=0)])
             return int(token)
-        ids = self._tokenizer.encode(token)
+        ids = self._tokenizer.encode_within(token)
         if len(ids) != 1:
-            spaced = not token.startswith(" ") and len(self._tokenizer.encode(f" {token}")) == 1
+            spaced = token[:1] != " " and len(self._tokenizer.encode_within(f" {token}")) == 1
             raise HeadscopeError(
                 f"{token!r} is {len(ids)} tokens, {self._tokenizer.labels(ids)}; give one token"
                 + (f", such as {' ' + token!r} with its space" if spaced else "")
@@ -84,6 +84,7 @@ class Vocabulary:
         return unembedding if raw else self._network.final_norm.fold(unembedding - self._centre)
 
     def _readers(self, raw: bool) -> Iterator[Tensor]:
+        self._network.require_logits("reading an OV circuit as tokens")
         return (self.readers(chunk, raw) for chunk in self._chunks(self._network.unembedding))
 
     def read_by(self, direction: Tensor, embedding: str, raw: bool) -> Tensor:

@@ -159,6 +159,7 @@ class Result(ABC):
             facts.insert(0, ("PARTIAL", f"{partial}; run the same command to go on"))
         if workers := self.run.get("ray"):
             facts.append(("", f"run by {workers['workers']} Ray workers"))
+        facts += [("", note) for note in model.get("notes", ())]
         for step in model.get("pruning", ()):
             facts.append(("", f"{step['removed']} heads were pruned; {REPAIRS[step['repair']]}"))
         if data := self.run["data"]:

@@ -20,13 +20,22 @@ def _settings(result: Result) -> list[tuple[str, str]]:
     facts = [("norms", "left out (--raw)" if options["raw"] else "folded in")]
     if result.run["model"].get("rotary"):
         facts.append(("rotary", f"QK is for a key {options['distance']} tokens back (--distance)"))
-    return facts
+    return facts + held_facts(result)
+
+
+def held_facts(result: Result) -> list[tuple[str, str]]:
+    held = result.run.get("held_fixed", ())
+    return [("" if index else "held fixed", text) for index, text in enumerate(held)]
 
 
 class Circuits(Result):
     """Per head: copying scores, norms and effective ranks; and tokens, where asked for."""
 
     ranked_by: ClassVar[str] = "copying"
+
+    def _column(self, by: str | None) -> str:
+        """A model without logits has no copying score."""
+        return super()._column(by or ("ov_norm" if self.df["copying"].isna().all() else None))
 
     def _sheet(self, rows: int) -> Sheet:
         options, shown = self.run["options"], self.ranked().head(rows)

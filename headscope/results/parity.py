@@ -4,11 +4,19 @@ from typing import TYPE_CHECKING, ClassVar
 
 from headscope.results.base import Result
 from headscope.results.sheet import Sheet, Table
+from headscope.weights.names import listed
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _TITLE = "headscope against transformers in float32"
+_MEANINGS = {
+    "states": "the last layer's output after its norm, as a share of its largest value",
+    "effects": "the change in loss from zeroing a head, against a hook",
+    "batched": "likewise in logit difference, on unequal prompts in one pass",
+    "gradients": "the slope of the loss in a head's output",
+    "original": "against your own object in memory, run as it is",
+}
 
 
 class Parity(Result):
@@ -27,10 +35,11 @@ class Parity(Result):
             for name, error, limit in self.df[["quantity", "max_error", "tolerance"]].to_numpy()
         ]
         columns = ["<quantity", "max error"] + (["tolerance", "<"] if judged else [])
-        notes = ["effects: the change in loss from zeroing a head, against a hook"]
-        if "batched" in self.df["quantity"].tolist():
-            notes.append("batched: likewise in logit difference, on unequal prompts in one pass")
-            notes.append("gradients: the slope of the loss in a head's output")
+        notes = [f"{name}: {_MEANINGS[name]}" for name in self.df["quantity"] if name in _MEANINGS]
+        if self.run.get("original_is_gone"):
+            notes.append("that object no longer exists, so this is the gap found at loading")
+        if altered := self.run.get("alterations"):
+            notes.append(f"the copy is without what that object has: {listed(altered)}")
         if gap := self.run.get("kernel_gap"):
             notes.append(
                 f"for scale: transformers' own two kernels differ by {gap:.1e} in log_probs"

@@ -1,11 +1,14 @@
 """Tensors by name, from checkpoint files or from a model in memory."""
 
+import argparse
 import json
 import pickle
+import re
 import zipfile
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -20,6 +23,10 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+# Where a training checkpoint keeps the weights: Lightning's key, nanoGPT's, and others'.
+_WEIGHTS_UNDER = ("state_dict", "model", "model_state_dict", "module")
+Readers: TypeAlias = dict[str, Callable[[], Tensor]]
 _DAMAGE = (
     SafetensorError,
     OSError,
@@ -40,8 +47,9 @@ class Checkpoint:
         readers: Mapping[str, Callable[[], Tensor]],
         device: torch.device,
         dtype: torch.dtype,
+        has_logits: bool = True,
     ) -> None:
-        self.name, self.device, self.dtype = name, device, dtype
+        self.name, self.device, self.dtype, self.has_logits = name, device, dtype, has_logits
         self._readers = dict(readers)
         self.unused = set(readers)
 
@@ -60,7 +68,7 @@ class Checkpoint:
                 f"{key} in {self.name} has shape {list(stored.shape)}, but the config calls for "
                 f"{list(shape)}; use the config that belongs to these weights"
             )
-        if stored.is_meta or not stored.is_floating_point():
+        if stored.is_meta or not stored.is_floating_point() or stored.element_size() < 2:
             raise HeadscopeError(
                 f"{key} in {self.name} is offloaded or quantised; load the plain weights"
             )
@@ -84,50 +92,66 @@ def shard_names(index: Path) -> list[str]:
     return names
 
 
-def file_readers(folder: Path) -> dict[str, Callable[[], Tensor]]:
-    main = next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
+def file_readers(path: Path) -> Readers:
+    """Of a folder, or of one file."""
+    candidates = [path, *(path / name for name in WEIGHT_FILES)]
+    main = next((file for file in candidates if file.is_file()), None)
     if main is None:
         raise HeadscopeError(
-            f"{folder} holds no weights; it needs model.safetensors or pytorch_model.bin"
+            f"{path} holds no weights; it needs model.safetensors or pytorch_model.bin. For a "
+            "file of another name, give that file's path"
         )
-    files = [folder / name for name in shard_names(main)] if main.suffix == ".json" else [main]
-    readers: dict[str, Callable[[], Tensor]] = {}
+    files = [path / name for name in shard_names(main)] if main.suffix == ".json" else [main]
+    readers: Readers = {}
     for file in files:
+        if file.suffix != ".safetensors":
+            archive = PickledFile(file)
+            readers |= {key: partial(archive.read, key) for key in archive.keys}
+            continue
         try:
-            if file.suffix == ".safetensors":
-                with safe_open(file, "pt") as opened:
-                    keys = opened.keys()
-                readers |= {key: partial(_read_safetensor, file, key) for key in keys}
-            else:
-                archive = _TorchFile(file)
-                readers |= {key: partial(archive.read, key) for key in archive.tensors()}
+            with safe_open(file, "pt") as opened:
+                keys = opened.keys()
         except _DAMAGE as error:
             raise _damaged(file, error) from error
+        readers |= {key: partial(_read_safetensor, file, key) for key in keys}
     return readers
 
 
-class _TorchFile:
-    """A pytorch_model.bin, mapped anew now and then: pages that were read count as memory."""
+class PickledFile:
+    """From torch.save; mapped anew now and then, since pages that were read count as memory."""
 
     def __init__(self, file: Path) -> None:
         self._file, self._mapped, self._read = file, zipfile.is_zipfile(file), 0
-        self._tensors: dict[str, Tensor] | None = None
+        self.extras: dict[str, Any] = {}  # what a training checkpoint holds beside the weights
+        self._tensors = self._load()
+        self.keys = [key for key, value in self._tensors.items() if isinstance(value, Tensor)]
 
-    def tensors(self) -> dict[str, Tensor]:
-        if self._tensors is None:  # weights_only: a pickle may not run code
-            loaded = torch.load(self._file, "cpu", weights_only=True, mmap=self._mapped)
-            self._tensors = dict(loaded)
-        return self._tensors
+    def _load(self) -> dict[str, Tensor]:
+        try:  # weights_only: a pickle may not run code. Scripts often save their arguments.
+            with torch.serialization.safe_globals([argparse.Namespace]):
+                loaded = dict(torch.load(self._file, "cpu", weights_only=True, mmap=self._mapped))
+        except _DAMAGE as error:
+            if needed := re.search(r"GLOBAL (\S+\.\w+)", str(error)):
+                raise HeadscopeError(
+                    f"{self._file} calls for the code of {needed[1]}, and headscope runs no code "
+                    "from a checkpoint; if you trust it, load it yourself and save only the "
+                    "model's state_dict()"
+                ) from None
+            raise _damaged(self._file, error) from error
+        under = next((key for key in _WEIGHTS_UNDER if isinstance(loaded.get(key), dict)), None)
+        self.extras = {key: loaded[key] for key in ("model_args", "config") if key in loaded}
+        return loaded if under is None else dict(loaded[under])
 
     def read(self, key: str) -> Tensor:
-        tensor = self.tensors()[key]
+        self._tensors = self._tensors or self._load()
+        tensor = self._tensors[key]
         self._read += tensor.nbytes
         if self._mapped and self._read > self._file.stat().st_size // 20:
-            self._tensors, self._read = None, 0
+            self._tensors, self._read = {}, 0
         return tensor
 
 
-def memory_readers(tensors: Mapping[str, Tensor]) -> dict[str, Callable[[], Tensor]]:
+def memory_readers(tensors: Mapping[str, Tensor]) -> Readers:
     return {key: partial(tensors.__getitem__, key) for key in tensors}
 
 

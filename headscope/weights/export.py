@@ -24,11 +24,13 @@ from headscope.weights.checkpoint import WEIGHT_FILES
 from headscope.weights.families import FAMILIES, PRUNED_CODE
 from headscope.weights.families.parts import PRUNED_FORMAT_VERSION, pruning_record, shape_of
 from headscope.weights.folding import with_mlp_biases
+from headscope.weights.names import UNEMBEDDINGS
 
 # What replacing a model deletes. Any other file in its folder is kept.
 _MODEL_FILES = (
     *hub.SMALL_FILES,
     *WEIGHT_FILES,
+    *(hub.ADAPTER_CONFIG, *hub.ADAPTER_WEIGHTS),  # left there, it would apply to the new model
     *("model-?????-of-?????.safetensors", "pytorch_model-?????-of-?????.bin"),
     *("config.json", "README.md", f"{PRUNED_CODE}.py"),
 )
@@ -70,7 +72,7 @@ def zero_filled(network: Network, config: Any) -> Network:
 def stored_tensors(network: Network, config: Any) -> dict[str, Tensor]:
     tensors = FAMILIES[config.model_type].state_dict(network)
     if network.unembedding is network.embedding:
-        return {k: x for k, x in tensors.items() if k not in ("lm_head.weight", "embed_out.weight")}
+        return {k: x for k, x in tensors.items() if k not in UNEMBEDDINGS}
     return tensors
 
 
@@ -100,6 +102,7 @@ def check_replaceable(path: PathLike, force: bool) -> Path:
 
 def check_destination(path: PathLike, force: bool, network: Network, config: Any) -> Path:
     """Fail now, rather than after the long work, if the model could not be saved there."""
+    network.require_logits("saving it as a language model")
     folder = check_replaceable(path, force)
     needed = sum(x.numel() for x in stored_tensors(network, config).values()) * 2
     if (free := shutil.disk_usage(folder.parent).free) < needed:

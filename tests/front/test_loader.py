@@ -88,10 +88,23 @@ def test_nan_weights_are_an_error(scratch):
         hs.load(scratch)
 
 
-def test_unused_tensors_get_a_warning(scratch):
+def test_layers_that_the_config_leaves_out_are_refused(scratch):
     configure(scratch, n_layer=2)
-    with pytest.warns(hs.HeadscopeWarning, match=r"not used, such as transformer\.h\.2"):
+    with pytest.raises(hs.HeadscopeError, match=r"its output: transformer\.h\.2\.attn"):
         hs.load(scratch)
+
+
+@pytest.mark.parametrize("key", ["lm_head.bias", "transformer.h.1.attn.gate", "soft_prompt"])
+def test_a_tensor_without_a_place_is_named_and_refused(scratch, key):
+    rewrite(scratch, lambda tensors: tensors | {key: torch.ones(700)})
+    with pytest.raises(hs.HeadscopeError, match=f"may change its output: {key};"):
+        hs.load(scratch)
+
+
+def test_a_value_head_is_named_and_left_out(scratch, model):
+    rewrite(scratch, lambda tensors: tensors | {"v_head.summary.weight": torch.ones(1, 32)})
+    with pytest.warns(hs.HeadscopeWarning, match=r"second head, v_head\.summary\.weight"):
+        assert_same(scratch, model)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +124,7 @@ def test_truncated_files(scratch, theirs, name, kept):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model_type": "bert"}, "architecture 'bert'.*knows gpt2"),
+        ({"model_type": "opt"}, "architecture 'opt'.*knows gpt2"),
         ({"add_cross_attention": True}, "add_cross_attention"),
         ({"activation_function": "mish"}, "activation_function = 'mish'"),
         ({"pruned_heads": {"0": [1]}}, "pruned_heads"),

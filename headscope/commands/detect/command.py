@@ -55,6 +55,8 @@ def detect(
     request = Request("detect", model, data, options)
     loaded, heads, examples = request.model, request.heads, request.examples("induction")
     check_positions([Node.of(heads[0]).at(position)], examples.items)
+    if confirm:
+        loaded.network.require_logits("--confirm", loaded.name)
     wanted = targets.with_own(patterns, loaded.tokenizer)
     wanted |= targets.with_own(between, loaded.tokenizer)
     run = request.record(

@@ -22,7 +22,7 @@ def role_cutoffs(chance: Mapping[str, float]) -> dict[str, float]:
 
 def roles_of(scores: Mapping[Hashable, float], cutoffs: Mapping[str, float]) -> list[str]:
     roles = [name for name, cutoff in cutoffs.items() if scores[name] >= cutoff]
-    if "induction" in roles and not scores["copying"] > 0:
+    if "induction" in roles and scores["copying"] <= 0:
         roles[roles.index("induction")] = "anti_induction"
     if scores["copying"] <= -cutoffs["copying"]:
         roles.append("suppression")

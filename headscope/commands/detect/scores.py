@@ -27,6 +27,7 @@ from headscope.results.detection import Detection
 from headscope.results.rows import head_columns, per_example_rows
 
 _QUERIES_AT_ONCE = 256
+_NO_LOGITS = "this model has no logits to copy a token to, so induction goes by attention alone"
 
 
 @dataclass(frozen=True)
@@ -78,8 +79,9 @@ class _Reducer:
         even = np.zeros(batch.size), entropy, distance
         self.chance = np.column_stack([by_target, *even])
 
-        unembedding = model.network.unembedding.index_select(0, self.rows.tokens).float()
-        self._own_logit = model.vocabulary.readers(unembedding)
+        if model.network.has_logits:
+            unembedding = model.network.unembedding.index_select(0, self.rows.tokens).float()
+            self._own_logit = model.vocabulary.readers(unembedding)
         self.sums: dict[int, Tensor] = {}  # per layer: [score + the weight of copying, head, batch]
 
     def _keys(self, rows: Rows) -> Bools:
@@ -101,6 +103,9 @@ class _Reducer:
 
     def _on_values(self, layer: int, v: Tensor, rows: Rows) -> Tensor:
         """How high each source token would rank among the logits that attending to it moves."""
+        if not self._model.network.has_logits:
+            self._copies = rows.as_keys(torch.zeros_like(v[..., 0], dtype=torch.float32))[0]
+            return v
         W_O = self._model.network.blocks[layer].writers
         values = v[0].float()
         raised = (einsum(self._own_logit, W_O, "row m, head d m -> row head d") * values).sum(-1)
@@ -171,7 +176,8 @@ def measure(
     if not np.isfinite(sums).all():
         raise model.network.not_finite()
     weights = np.repeat(positions.T[:, None], len(heads), axis=1)
-    weights[names.index("copying")] = sums[-1]
+    weights[names.index("copying")] = sums[-1] * model.network.has_logits
+    positions[:, names.index("copying")] *= model.network.has_logits
     even = mean_interval(chance.T, positions.T).mean
     return Scores(names, heads, sums[:-1], weights, even, positions.sum(0))
 
@@ -196,7 +202,7 @@ def as_result(
     """The result for the heads `shown`, which may be fewer than were measured."""
     is_shown = np.isin(list(map(str, scores.heads)), list(map(str, shown)))
     reasons = [
-        targets[name].when_absent if not count else None
+        None if count else targets[name].when_absent if name in targets else _NO_LOGITS
         for name, count in zip(scores.names, scores.positions, strict=True)
     ]
     chance = pd.DataFrame(

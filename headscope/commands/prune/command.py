@@ -224,8 +224,9 @@ def _pruned(pruner: Pruner, job: Job, run: dict[str, Any], on_progress: OnProgre
         "summary": result.summary(),
     }
     config = export.pruned_config(loaded.config, network, step)
-    names = {"name": f"{loaded.name} (pruned)", "revision": None, "fingerprint": None}
-    result.model = replace(loaded, network=network, config=config, **names)  # type: ignore[arg-type]
+    names: dict[str, Any] = {"name": f"{loaded.name} (pruned)", "revision": None}
+    names |= {"fingerprint": None, "provenance": loaded.provenance.with_other_weights()}
+    result.model = replace(loaded, network=network, config=config, **names)
     return result
 
 

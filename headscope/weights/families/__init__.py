@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from headscope.errors import HeadscopeError
 from headscope.model.network import Network
 from headscope.weights.checkpoint import Checkpoint
 from headscope.weights.families import gemma, gpt2, llama, neo, neox, olmo, phi
@@ -20,7 +19,7 @@ class Family(NamedTuple):
     convert: Callable[[Any, Checkpoint], Network]
     state_dict: Callable[[Network], dict[str, Tensor]]
     stock_class: str  # in transformers
-    output_projection: str  # that module's name in transformers, where `check` hooks it
+    output_projection: str  # how that module's path ends in transformers; `check` hooks it
     allows_output_bias: bool  # in the stock class
 
 
@@ -29,10 +28,10 @@ def _family(module: ModuleType, stock_class: str, projection: str, bias: bool = 
     return Family(*functions, stock_class, projection, bias)
 
 
-_O_PROJ = "model.layers.{layer}.self_attn.o_proj"
+_O_PROJ = "self_attn.o_proj"
 FAMILIES = {
-    "gpt2": _family(gpt2, "GPT2LMHeadModel", "transformer.h.{layer}.attn.c_proj"),
-    "gpt_neox": _family(neox, "GPTNeoXForCausalLM", "gpt_neox.layers.{layer}.attention.dense"),
+    "gpt2": _family(gpt2, "GPT2LMHeadModel", "attn.c_proj"),
+    "gpt_neox": _family(neox, "GPTNeoXForCausalLM", "attention.dense"),
     "llama": _family(llama, "LlamaForCausalLM", _O_PROJ),
     "mistral": _family(llama, "MistralForCausalLM", _O_PROJ, bias=False),
     "qwen2": _family(llama, "Qwen2ForCausalLM", _O_PROJ, bias=False),
@@ -43,33 +42,8 @@ FAMILIES = {
     "olmo2": _family(olmo, "Olmo2ForCausalLM", _O_PROJ),
     "olmo3": _family(olmo, "Olmo3ForCausalLM", _O_PROJ),
     "phi3": _family(phi, "Phi3ForCausalLM", _O_PROJ, bias=False),
-    "gpt_neo": _family(neo, "GPTNeoForCausalLM", "transformer.h.{layer}.attn.attention.out_proj"),
+    "gpt_neo": _family(neo, "GPTNeoForCausalLM", "attention.out_proj"),
 }
-
-
-def check_supported(settings: Mapping[str, Any], name: str) -> None:
-    """Refuse, by name, whatever would make our forward pass differ from the model's own."""
-    kind = settings.get("model_type")
-    if not isinstance(kind, str) or kind not in FAMILIES:
-        raise HeadscopeError(
-            f"{name} has the architecture {kind!r}, which headscope does not know; "
-            f"it knows {', '.join(FAMILIES)}"
-        )
-    option = FAMILIES[kind].check(settings)
-    option = next(
-        (k for k in ("quantization_config", "per_layer_config") if settings.get(k)), option
-    )
-    if settings.get("is_causal") is False:
-        option = "is_causal"
-    own_code = settings.get("auto_map") or {}
-    ours = settings.get("headscope") and all(PRUNED_CODE in str(c) for c in own_code.values())
-    if any(key.startswith("AutoModel") for key in own_code) and not ours:
-        option = "auto_map"  # the checkpoint's own code, which is never run
-    if option is not None:
-        raise HeadscopeError(
-            f"{name} sets {option} = {repr(settings[option])[:160]}, which changes the maths in "
-            "a way that headscope does not support; use a checkpoint without it"
-        )
 
 
 def convert(config: Any, checkpoint: Checkpoint) -> Network:

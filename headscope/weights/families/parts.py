@@ -191,6 +191,9 @@ class Parts:
     def embeddings(self, name: str, *outputs: str) -> tuple[Tensor, Tensor]:
         """Tied embeddings may be stored under either name, or both."""
         shape, key = (self.config.vocab_size, self.shape.d_model), self.prefix + name
+        if not self.checkpoint.has_logits:
+            embedding = self.checkpoint.take(key, *shape)
+            return embedding, embedding.new_empty(0, shape[1])
         output = next((other for other in outputs if other in self.checkpoint), outputs[0])
         stored = [other for other in (key, output) if other in self.checkpoint]
         if self.config.tie_word_embeddings and len(stored) < 2:

@@ -1,0 +1,118 @@
+"""Reading a model's config, and refusing from it alone whatever cannot be run exactly."""
+
+import copy
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from headscope.errors import HeadscopeError, first_line
+from headscope.weights.families import FAMILIES, PRUNED_CODE
+from headscope.weights.hub import USE_PLAIN_WEIGHTS
+
+MULTIMODAL = {"gemma3": "gemma3_text"}  # and the family of the text model inside
+_ENCODER_TYPES = re.compile(r"bert|electra|mpnet|longformer|big_bird|encoder")
+_EXPERT_COUNTS = re.compile(r"(?:^|_)(?:num|n)_\w*experts$")
+# Microsoft's checkpoints still carry the code that transformers has since taken in.
+_ADOPTED_CODE = re.compile(r"(?:.*--)?modeling_phi3\.Phi3\w+")
+
+
+def read_settings(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError, OSError) as error:
+        raise HeadscopeError(f"{file} is damaged ({first_line(error)}); get it again") from error
+
+
+def read_config(folder: Path, name: str) -> Any:
+    """As transformers reads it: for a multimodal checkpoint, the whole one."""
+    file = folder / "config.json"
+    if not file.is_file():
+        raise HeadscopeError(
+            f"{folder} has no config.json; give a folder from save_pretrained, or write the "
+            "model's own there with model.config.save_pretrained(folder)"
+        )
+    check_supported(read_settings(file), name)
+    from transformers import AutoConfig  # slow to import, and bad input should fail fast
+
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    except Exception as error:  # config classes validate with errors of many types
+        raise HeadscopeError(f"{file} is not valid ({first_line(error)}); correct it") from error
+
+
+def text_config(config: Any) -> Any:
+    """A copy of the config of the language model alone."""
+    if config.model_type not in MULTIMODAL:
+        return copy.deepcopy(config)
+    text = copy.deepcopy(config.text_config)
+    text.architectures, text.tie_word_embeddings = config.architectures, config.tie_word_embeddings
+    text.eos_token_id = getattr(config, "eos_token_id", None) or text.eos_token_id
+    text.final_logit_softcapping = None  # which the multimodal class never applies
+    return text
+
+
+def check_supported(settings: Mapping[str, Any], name: str) -> None:
+    """Refuse, by name, whatever would make our forward pass differ from the model's own."""
+    if reason := _out_of_scope(settings):
+        raise HeadscopeError(f"{name} {reason}")
+    kind, text = settings["model_type"], _text_settings(settings)
+    option = FAMILIES[MULTIMODAL.get(kind, kind)].check(text)
+    if text.get("per_layer_config"):
+        option = "per_layer_config"
+    if text.get("is_causal") is False:
+        option = "is_causal"
+    if _has_own_code(settings):
+        option, text = "auto_map", settings
+    if option is not None:
+        raise HeadscopeError(
+            f"{name} sets {option} = {repr(text[option])[:160]}, which changes the maths in "
+            "a way that headscope does not support; use a checkpoint without it"
+        )
+
+
+def _text_settings(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    inner, kind = settings.get("text_config"), str(settings.get("model_type"))
+    if kind in FAMILIES:
+        return settings
+    text = inner if isinstance(inner, dict) else {}
+    return {**text, "model_type": MULTIMODAL[kind]} if kind in MULTIMODAL else text or settings
+
+
+def _has_own_code(settings: Mapping[str, Any]) -> bool:
+    """Such code is never run, so what it computes is unknown."""
+    classes = [str(c) for key, c in (settings.get("auto_map") or {}).items() if "AutoModel" in key]
+    if settings.get("headscope") and all(PRUNED_CODE in code for code in classes):
+        return False
+    return not all(settings["model_type"] == "phi3" and _ADOPTED_CODE.fullmatch(c) for c in classes)
+
+
+def _out_of_scope(settings: Mapping[str, Any]) -> str | None:
+    """What kind of model this is, and what to do instead."""
+    kind, text = settings.get("model_type"), _text_settings(settings)
+    known = ", ".join([*FAMILIES, *MULTIMODAL])
+    if not isinstance(kind, str) or kind not in {*FAMILIES, *MULTIMODAL}:
+        masks = "MaskedLM" in str(settings.get("architectures")) or _ENCODER_TYPES.search(str(kind))
+        if masks or settings.get("is_encoder_decoder"):
+            what = "an encoder-decoder" if settings.get("is_encoder_decoder") else "an encoder"
+            return (
+                f"is {what} ({kind!r}), and headscope measures models that read left to right; "
+                "use a decoder, such as gpt2 or EleutherAI/pythia-160m"
+            )
+        if any(
+            _EXPERT_COUNTS.search(key) and value not in (None, 0, 1) for key, value in text.items()
+        ):
+            return (
+                f"is a mixture of experts ({kind!r}), whose routing headscope does not run; use a "
+                "dense model of the same line, such as Mistral for Mixtral or Qwen3 for Qwen3-MoE"
+            )
+        return (
+            f"has the architecture {kind!r}, which headscope does not know; it knows {known}. "
+            "Use a model of one of these, or add a converter, as docs/models.md describes"
+        )
+    for key in ("quantization_config", "quantization"):  # the second is MLX's
+        if details := settings.get(key) or text.get(key):
+            method = details.get("quant_method") if isinstance(details, dict) else None
+            return f"is quantised ({key}{f': {method}' if method else ''}){USE_PLAIN_WEIGHTS}"
+    return None
