@@ -85,6 +85,7 @@ COMMANDS: dict[str, tuple[Callable[[hs.Model], hs.Result], float]] = {
         1e-3,
     ),
     "report": (lambda m: hs.report(m, exact=True), 1e-3),
+    "compare models": (lambda m: hs.compare([m, m.scaled("1.1", 3)], layer=2, **_TEXT), 1e-4),
     "check": (lambda m: hs.check(m, context=64), 1e-4),
 }
 

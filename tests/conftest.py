@@ -1,4 +1,5 @@
 from collections import Counter
+from types import SimpleNamespace
 
 import matplotlib
 import pytest
@@ -93,3 +94,21 @@ def close_figures():
     from matplotlib import pyplot
 
     pyplot.close("all")
+
+
+@pytest.fixture
+def fake_hub(monkeypatch):
+    """A hub that serves the folders in `.repos`, and lists what was fetched in `.fetched`."""
+    served = SimpleNamespace(repos={}, fetched=[])
+
+    def model_info(name, **_):
+        files = served.repos[name].iterdir()
+        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=file.name) for file in files])
+
+    def download(name, file, **_):
+        served.fetched.append(file)
+        return served.repos[name] / file
+
+    monkeypatch.setattr("huggingface_hub.model_info", model_info)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    return served

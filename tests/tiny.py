@@ -45,7 +45,7 @@ def random_gpt2(seed=0, **options):
     shape = {"n_layer": 3, "n_head": 4, "n_embd": 32, "n_positions": 128, "vocab_size": VOCAB}
     config = GPT2Config(**{**shape, "bos_token_id": 0, "eos_token_id": 0, **options})
     config._attn_implementation = "eager"
-    return _randomized(GPT2LMHeadModel(config).eval(), seed)
+    return randomized(GPT2LMHeadModel(config).eval(), seed)
 
 
 _GROUPED = {"num_attention_heads": 6, "num_key_value_heads": 2}
@@ -112,10 +112,10 @@ def random_model(kind, seed=0, **options):
     settings = {**shape, **tokens, "max_position_embeddings": 128, **features, **options}
     config = AutoConfig.for_model(kind, **copy.deepcopy(settings))
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    return _randomized(model.eval(), seed)
+    return randomized(model.eval(), seed)
 
 
-def _randomized(model, seed):
+def randomized(model, seed):
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, parameter in model.named_parameters():

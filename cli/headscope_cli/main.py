@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 import headscope as hs
+from headscope_cli.compare import compare
 from headscope_cli.data_options import data
 from headscope_cli.generate import generate
 from headscope_cli.options import (
@@ -273,16 +274,7 @@ def report(
     _run(hs.report, model, options, results=results, exact=exact, examples=examples, title=title)
 
 
-@app.command(epilog="Example: headscope compare early.json late.json --by induction")
-@sharing(output)
-def compare(
-    results: Annotated[list[str], Argument(metavar="RESULT...", help="Saved results.")],
-    by: Annotated[str | None, optional("COLUMN", "Default: what the first one ranks by.")] = None,
-    **options: Any,
-) -> None:
-    """Line up saved results across checkpoints, data sets or methods."""
-    del options["progress"]
-    _run(hs.compare, results, options, by=by)
+app.command(epilog="Example: headscope compare early.json late.json --by induction")(compare)
 
 
 @app.command(epilog="Example: headscope check gpt2")

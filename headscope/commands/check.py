@@ -1,6 +1,5 @@
 """Does headscope compute what transformers computes, on this machine?"""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Unpack
@@ -172,11 +171,11 @@ def _against_the_original(
     if provenance.difference is None:
         return {}
     gaps, module = [provenance.difference], provenance.original and provenance.original()
-    if module is not None and math.isfinite(provenance.difference[0]):
+    if module is not None:
         gaps += [difference(model.network, module, tokens) for tokens in examples.prompts]
         run["alterations"] = in_memory.alterations(module)
     run["original_is_gone"] = module is None
-    return {"original": max(gaps, key=lambda pair: pair[0] / pair[1])}
+    return {"original": max(gaps, key=lambda x: x.gap / x.tolerance)[:2]}
 
 
 class _Edits(NamedTuple):

@@ -1,6 +1,5 @@
 """Does the copy of a model in memory compute what the user's own object does?"""
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -15,14 +14,15 @@ from headscope.model.nodes import Place
 from headscope.model.rows import Batch, Rows
 from headscope.weights import in_memory
 from headscope.weights.names import listed
-from headscope.weights.sources import Provenance
+from headscope.weights.sources import Difference, Provenance
 
 _PROBED_TOKENS, _ROWS_AT_ONCE = 16, 128
+_LARGEST = 1e30  # stands for infinity, which no result file can hold
 _FLOOR, _MARGIN = 1e-3, 8  # the second is times what one rounding of each activation does
 
 
 def largest_gap(ours: Tensor, theirs: Tensor) -> float:
-    return float((ours.cpu() - theirs.cpu()).abs().nan_to_num(torch.inf).max())
+    return float((ours.cpu() - theirs.cpu()).abs().nan_to_num(_LARGEST, _LARGEST).max())
 
 
 def output_gap(ours: Tensor, theirs: Tensor, are_logits: bool) -> float:
@@ -52,23 +52,26 @@ def _jitters(network: Network, size: float) -> dict[Place, Hook]:
 
 
 @torch.no_grad()
-def difference(network: Network, module: Any, tokens: Tokens) -> tuple[float, float]:
-    """The largest gap on one prompt, and how much of one rounding could explain.
+def difference(network: Network, module: Any, tokens: Tokens) -> Difference:
+    """The largest gap on one prompt, and how large a one rounding could explain.
 
     Models differ a thousandfold in how they magnify rounding, so that is measured too.
     """
     with_logits = network.has_logits and module.get_output_embeddings() is not None
-    rows = Batch([Example(tokens)], network.device).rows()
+    try:
+        theirs = in_memory.outputs_of(module, tokens, with_logits)
+    except Exception as error:  # the user's hooks raise what they like
+        return Difference(_LARGEST, _FLOOR, first_line(error))
+    rows, gap, noise = Batch([Example(tokens)], network.device).rows(), 0.0, 0.0
     plain, jittered = (
         network.final_norm(network.forward(rows, hooks))[0]
         for hooks in ({}, _jitters(network, _rounding(network, module)))
     )
-    theirs, gap, noise = in_memory.outputs_of(module, tokens, with_logits), 0.0, 0.0
     for a, b, c in zip(*(x.split(_ROWS_AT_ONCE) for x in (plain, jittered, theirs)), strict=True):
         a, b = (network.logits(x) if with_logits else x for x in (a, b))
         gap = max(gap, output_gap(a, c, with_logits))
         noise = max(noise, output_gap(a, b, with_logits))
-    return gap, _FLOOR + _MARGIN * noise
+    return Difference(gap, _FLOOR + _MARGIN * noise)
 
 
 def compared(provenance: Provenance, network: Network, name: str, max_length: int) -> Provenance:
@@ -80,13 +83,11 @@ def compared(provenance: Provenance, network: Network, name: str, max_length: in
     tokens = tuple(7919 * (i + 1) % ordinary for i in range(min(_PROBED_TOKENS, max_length)))
     altered = in_memory.alterations(module)
     is_capped = any(block.attention.scoring.cap for block in network.blocks)
-    try:
-        gap, tolerance = difference(network, module, tokens)
-        problem = f"differs from your object by up to {gap:.2g} on {len(tokens)} tokens"
-    except Exception as error:  # the user's hooks raise what they like
-        gap, tolerance = math.inf, _FLOOR
-        problem = f"could not be compared with your object, which raised {first_line(error)!r}"
-    provenance = replace(provenance, difference=(gap, tolerance))
+    gap, tolerance, error = probed = difference(network, module, tokens)
+    provenance = replace(provenance, difference=probed)
+    problem = f"differs from your object by up to {gap:.2g} on {len(tokens)} tokens"
+    if error is not None:
+        problem = f"could not be compared with your object, which raised {error!r}"
     if gap <= tolerance and not altered:
         return provenance
     if gap <= tolerance and _rounding(network, module) < _FLOOR / 100:

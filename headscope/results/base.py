@@ -28,6 +28,19 @@ FIGURE_SUFFIXES = (".png", ".svg", ".pdf")
 SHOWN_ROWS = 20
 
 
+def model_facts(model: Mapping[str, Any], label: str = "model") -> list[tuple[str, str]]:
+    """The lines of a header that describe a model, from its record."""
+    revision = f" @ {model['revision'][:7]}" if model["revision"] else ""
+    revision += f" ({model['revision_name']})" if model.get("revision_name") else ""
+    view = f", without {', '.join(model['without'])}" if model["without"] else ""
+    view = f", {describe_edits(model['edits'])}" if model.get("edits") else view
+    facts = [(label, f"{model['name']}{revision}{view}, {model['dtype']} on {model['device']}")]
+    facts += [("", note) for note in model.get("notes", ())]
+    for step in model.get("pruning", ()):
+        facts.append(("", f"{step['removed']} heads were pruned; {REPAIRS[step['repair']]}"))
+    return facts
+
+
 class Result(ABC):
     """Attributes:
     df: the rows, in the model's order.
@@ -147,21 +160,11 @@ class Result(ABC):
         )
 
     def _facts(self) -> list[tuple[str, str]]:
-        model = self.run["model"]
-        revision = f" @ {model['revision'][:7]}" if model["revision"] else ""
-        revision += f" ({model['revision_name']})" if model.get("revision_name") else ""
-        view = f", without {', '.join(model['without'])}" if model["without"] else ""
-        view = f", {describe_edits(model['edits'])}" if model.get("edits") else view
-        facts = [
-            ("model", f"{model['name']}{revision}{view}, {model['dtype']} on {model['device']}")
-        ]
+        facts = model_facts(self.run["model"])
         if partial := self.run.get("partial"):
             facts.insert(0, ("PARTIAL", f"{partial}; run the same command to go on"))
         if workers := self.run.get("ray"):
             facts.append(("", f"run by {workers['workers']} Ray workers"))
-        facts += [("", note) for note in model.get("notes", ())]
-        for step in model.get("pruning", ()):
-            facts.append(("", f"{step['removed']} heads were pruned; {REPAIRS[step['repair']]}"))
         if data := self.run["data"]:
             facts += [("data", data["summary"]), *(("", note) for note in data["notes"])]
         return facts

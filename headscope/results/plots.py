@@ -88,10 +88,10 @@ def heatmap(
     ax.tick_params(axis="y", rotation=0)
 
 
-def panels(ax: Axes, grids: Mapping[str, pd.DataFrame], label: str) -> None:
-    """Heatmaps on one scale. `ax` becomes the first, and gives up room for the others."""
-    axes, (lines, columns) = [ax], arrangement(len(grids))
-    if len(grids) > 1:
+def divide(ax: Axes, count: int) -> list[Axes]:
+    """`ax` becomes the first of these panels, and gives up room for the others."""
+    axes, (lines, columns) = [ax], arrangement(count)
+    if count > 1:
         if (place := ax.get_subplotspec()) is None:
             raise HeadscopeError("this result is drawn as panels; give an Axes from subplots()")
         # The figure's layout only looks at grids of its own, so a lone Axes gets one.
@@ -100,8 +100,13 @@ def panels(ax: Axes, grids: Mapping[str, pd.DataFrame], label: str) -> None:
             ax.figure.add_gridspec(lines, columns) if alone else place.subgridspec(lines, columns)
         )
         ax.set_subplotspec(cells[0])
-        axes += [ax.figure.add_subplot(cells[index]) for index in range(1, len(grids))]
-    for panel, (title, grid) in zip(axes, grids.items(), strict=True):
+        axes += [ax.figure.add_subplot(cells[index]) for index in range(1, count)]
+    return axes
+
+
+def panels(ax: Axes, grids: Mapping[str, pd.DataFrame], label: str) -> None:
+    """Heatmaps on one scale."""
+    for panel, (title, grid) in zip(divide(ax, len(grids)), grids.items(), strict=True):
         heatmap(panel, grid, label, panels=[*grids.values()])
         if len(grids) > 1:
             panel.set_title(title, fontsize=9.5)

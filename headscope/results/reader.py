@@ -6,6 +6,7 @@ from headscope.errors import HeadscopeError
 from headscope.results import files
 from headscope.results.attribution import Attribution
 from headscope.results.base import Result
+from headscope.results.changes import Changes
 from headscope.results.circuits import Circuits, Composition
 from headscope.results.comparison import Comparison
 from headscope.results.detection import Detection
@@ -46,5 +47,7 @@ def read_file(path: Path, parquet: bytes | None = None) -> Result:
         return (TraceForecast if command == "trace" else Forecast)(*contents)
     if command == "ablate" and "kept" in contents.rows:
         return Sufficiency(*contents)
+    if command == "compare" and "base" in contents.run:
+        return Changes(*contents)
     is_composition = command == "circuits" and "into" in contents.rows
     return (Composition if is_composition else _BY_COMMAND[command])(*contents)

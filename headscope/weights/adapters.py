@@ -23,7 +23,7 @@ _UNMERGEABLE = ("PROMPT", "PREFIX", "P_TUNING", "CPT", "CARTRIDGE", "XLORA", "PO
 # The last of these names a module for peft to import.
 _REFUSED_OPTIONS = ("alora_invocation_tokens", "arrow_config", "megatron_config")
 # transformers' name for a task → peft's, and the ending of its classes' names.
-_TASKS = {
+_TASKS: dict[str | None, tuple[str, str | tuple[str, ...]]] = {
     "SEQUENCE_CLASSIFICATION": ("SEQ_CLS", "ForSequenceClassification"),
     "TOKEN_CLASSIFICATION": ("TOKEN_CLS", "ForTokenClassification"),
     "QUESTION_ANSWERING": ("QUESTION_ANS", "ForQuestionAnswering"),
@@ -84,7 +84,7 @@ def attach(folder: Path, name: str, base: Path, config: Any, dtype: torch.dtype 
         module, notes = stock.from_tensors(config, tensors, _task(settings), dtype)
         _resize(module, trained)
         with warnings.catch_warnings(action="ignore"):  # advice on training
-            options = {"torch_device": "cpu", "strict_adapter_check": "error"}
+            options: dict[str, Any] = {"torch_device": "cpu", "strict_adapter_check": "error"}
             adapted = peft.PeftModel.from_pretrained(module, folder, **options)
     except Exception as error:  # these libraries raise errors of many types
         cause = " ".join(str(error).split())[:300] or type(error).__name__

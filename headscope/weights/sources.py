@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -37,6 +37,14 @@ class _Weak(weakref.ref[Any]):
         return type(None), ()  # a model that is pickled leaves the user's object behind
 
 
+class Difference(NamedTuple):
+    """Between a model in memory and its copy."""
+
+    gap: float
+    tolerance: float
+    error: str | None = None  # what the user's object raised, if it could not be run
+
+
 @dataclass(frozen=True)
 class Provenance:
     """What a loaded model keeps of its source."""
@@ -45,7 +53,7 @@ class Provenance:
     notes: tuple[str, ...] = ()  # for the header of results
     reopen: Callable[[], Any] | None = None  # the same files in transformers, in float32
     original: Callable[[], Any] | None = None  # the user's object, for as long as they keep it
-    difference: tuple[float, float] | None = None  # from that object at loading, and its tolerance
+    difference: Difference | None = None  # from that object, at loading
 
     def noting(self, *notes: str) -> "Provenance":
         return replace(self, notes=(*self.notes, *notes))
@@ -64,6 +72,16 @@ class Source:
     folder: Path | None = None
     commit: str | None = None
     fingerprint: str | None = None
+
+
+def may_be_model(name: str | os.PathLike[str]) -> bool:
+    """Without asking the hub."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return any((path / x).is_file() for x in ("config.json", hub.ADAPTER_CONFIG, nanogpt.FILE))
+    if path.is_file():
+        return path.suffix in (*PICKLES, ".safetensors")
+    return isinstance(name, str) and not name.startswith((".", "/", "~"))
 
 
 def from_path(

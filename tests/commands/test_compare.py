@@ -1,8 +1,12 @@
 import json
 
+import numpy as np
+import oracle
 import pytest
-from scipy.stats import spearmanr
-from tiny import PROMPTS, random_gpt2
+import torch
+from scipy.stats import spearmanr, ttest_rel
+from tiny import PROMPTS, random_gpt2, random_tokens
+from transformers import ByT5Tokenizer
 
 import headscope as hs
 
@@ -68,3 +72,61 @@ def test_unlike_results_are_refused(model):
             hs.compare([effects, other])
     with pytest.warns(hs.HeadscopeWarning, match="different metrics"):
         hs.compare([effects, hs.ablate(model, PROMPTS, metric="kl")])
+
+
+@pytest.fixture(scope="module")
+def tuned(tokenizer):
+    """The tiny model with another Q in head 1.2, another O in head 2.0, and one MLP 10% larger."""
+    module = random_gpt2()
+    blocks = module.transformer.h
+    blocks[1].attn.c_attn.weight.data[:, 16:24] *= torch.linspace(0, 2, 8)
+    blocks[2].attn.c_proj.weight.data[:8] *= 1.5
+    blocks[2].mlp.c_proj.weight.data *= 1.1
+    return module, hs.load(module, tokenizer=tokenizer, device="cpu")
+
+
+def test_a_fine_tune_s_heads_are_found_by_weights_and_by_effects(theirs, model, tuned, tmp_path):
+    examples = random_tokens([12, 7, 9, 12])
+    result = hs.compare([model, tuned[1]], prompts=examples, plot=tmp_path / "a.png")
+    rows = result.df.set_index(["layer", "head"])
+    assert rows.index[rows["qk_change"] > 0].tolist() == [(1, 2)]
+    assert rows.index[rows["ov_change"] > 0].tolist() == [(2, 0)]
+    assert rows["ov_change"][2, 0] == pytest.approx(0.5, 1e-5)
+    old, new = (m.head("1.2").qk.dense() for m in (model, tuned[1]))
+    assert rows["qk_change"][1, 2] == pytest.approx(float((new - old).norm() / old.norm()), 1e-4)
+    sets = oracle.each_head(result)
+    before, after = (oracle.ablation(m, examples, sets, "mean")[1] for m in (theirs, tuned[0]))
+    assert (
+        pytest.approx(np.array([before, after, after - before]), abs=1e-4)
+        == rows[["base", "tuned", "effect"]].to_numpy().T
+    )
+    assert (result.tables["elsewhere"]["change"] > 0).tolist() == [True, False, False]
+    assert "OV changed in 1 head, most in 2.0 (50%" in repr(result)
+    assert repr(hs.read(result.save(tmp_path / "a.csv"))) == repr(result)
+
+
+def test_the_interval_of_a_change_pairs_the_examples(model, tuned):
+    options = {"prompts": random_tokens([8] * 6), "heads": "2.0", "method": "zero"}
+    old, new = (hs.ablate(m, **options).per_example["effect"] for m in (model, tuned[1]))
+    row = hs.compare([model, tuned[1]], **options).df.iloc[0]
+    assert (row["low"], row["high"]) == pytest.approx(ttest_rel(new, old).confidence_interval())
+
+
+def test_two_folders_on_the_command_line(folder, tuned, tmp_path, cli):
+    tuned[0].save_pretrained(tmp_path)  # without a tokenizer, so the base's reads for both
+    code, out, err = cli("compare", folder, tmp_path, "--task", "ioi", "--n", 2, "--layer", 2)
+    assert (code, "logit-diff" in out) == (0, True), err
+    weights = json.loads(cli("compare", folder, tmp_path, "--weights-only", "--json")[1])
+    assert list(weights["rows"][0]) == ["layer", "head", "qk_change", "ov_change"]
+    assert "or two models" in cli("compare", folder, "a.json")[2]
+    assert "--task goes with two models" in cli("compare", "a.json", "b.json", "--task", "ioi")[2]
+
+
+def test_models_that_are_no_kin_are_refused(model, theirs):
+    with pytest.raises(hs.HeadscopeError, match=r"no fine-tune.*2 layers"):
+        hs.compare([model, random_gpt2(n_layer=2)])
+    with pytest.raises(hs.HeadscopeError, match="differ in dtype"):
+        hs.compare([model, hs.load(theirs, dtype="bfloat16", device="cpu")])
+    other = hs.load(theirs, tokenizer=ByT5Tokenizer(), device="cpu")
+    with pytest.raises(hs.HeadscopeError, match="cannot run the same data"):
+        hs.compare([model, other], prompts=PROMPTS)

@@ -27,7 +27,7 @@ def test_names_and_arguments():
         # A required argument may gain a default.
         assert [p[:2] for p in now[name][: len(by_place)]] == [p[:2] for p in by_place], name
         assert all(p in now[name] for p in released if p[2] is not None), name
-        assert all(default is not None for _, _, default in added), name
+        assert all(default or kind == "VAR_KEYWORD" for _, kind, default in added), name
 
 
 def test_flags():

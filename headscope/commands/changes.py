@@ -1,0 +1,187 @@
+"""Which heads did a fine-tune change, in their weights and in their effects?"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from headscope.commands.circuits import held_fixed
+from headscope.commands.effects import Sweeper
+from headscope.commands.request import ModelLike, Request
+from headscope.commands.variants import one_at_a_time
+from headscope.data.examples import Examples
+from headscope.data.text import SAMPLE
+from headscope.engine.batching import Budget
+from headscope.engine.experiment import Experiment
+from headscope.engine.intervals import mean_interval
+from headscope.engine.loop import Loop
+from headscope.engine.metrics import MetricLike, choose_metric
+from headscope.engine.replacements import METHODS, replacement_for
+from headscope.errors import HeadscopeError, require_choice
+from headscope.front.model import Model
+from headscope.model.factored import Factored
+from headscope.model.nodes import Head, Node
+from headscope.results.changes import Changes
+from headscope.results.effects import Effects
+from headscope.results.rows import head_columns
+from headscope.weights.families.parts import shape_of
+
+_WEIGHT_COLUMNS = ("qk_change", "ov_change")
+_ROWS_AT_ONCE = 4096
+
+
+@torch.inference_mode(False)
+def changes(
+    base: ModelLike,
+    tuned: ModelLike,
+    options: Mapping[str, Any],
+    by: str | None,
+    method: str,
+    metric: MetricLike | None,
+    weights_only: bool,
+) -> Changes:
+    require_choice("method", method, METHODS)
+    if by is not None:
+        require_choice("column", by, [*_WEIGHT_COLUMNS, *["effect"] * (not weights_only)])
+    request = Request("compare", tuned, None, options)
+    if weights_only and request.has_data:
+        raise HeadscopeError("--weights-only runs no data; drop one or the other")
+    loading = {name: options.get(name) for name in ("tokenizer", "device", "dtype")}
+    before, after = Request("compare", base, None, loading).model, request.model
+    _check_kin(before, after)
+    shared = set(before.heads)
+    if not (heads := [head for head in request.heads if head in shared]):
+        raise HeadscopeError(f"{before.name} has none of the chosen heads; choose others")
+
+    examples, rows = None, _weight_changes(before, after, heads)
+    has_logits = before.network.has_logits and after.network.has_logits
+    if not weights_only and (has_logits or request.has_data or by == "effect"):
+        for model in (before, after):
+            model.network.require_logits("an effect", model.name)
+        request.model = _reading_for_both(after, before)
+        examples = request.examples(SAMPLE)
+        _check_same_tokens(before, after, examples)
+    scoring = examples and choose_metric(metric, examples.items)
+    by = by or ("effect" if examples else "ov_change")
+    run = request.record(examples, by=by, method=method, metric=scoring and scoring.name)
+    run |= {"base": before.record(), "held_fixed": held_fixed(after, heads)}
+    tables = {"elsewhere": _other_changes(before, after)}
+    if examples is None or scoring is None:
+        return request.deliver(Changes(run, None, rows, tables))
+
+    edits, labels = one_at_a_time([*map(Node.of, heads)])
+    replacement = replacement_for(method, examples, examples, request.seed)
+    experiment = Experiment(examples.items, scoring, edits, replacement, with_kl=scoring.is_kl)
+    sweeper, batch_size = Sweeper(request.progress, request.seed), options.get("batch_size")
+    first, second = (
+        sweeper.effects(
+            Loop.here(m.network, Budget.of(m.network, batch_size)), experiment, labels, {}
+        )
+        for m in (before, after)
+    )
+    run["base_baseline"] = first.baseline
+    effects, tables["per_example"] = _effect_changes(first, second)
+    return request.deliver(Changes(run, second.baseline, rows.assign(**effects), tables))
+
+
+def _check_kin(before: Model, after: Model) -> None:
+    def described(model: Model) -> str:
+        shape = shape_of(model.config)
+        return (
+            f"{model.config.model_type} with {shape.n_layers} layers of {shape.n_heads} heads, "
+            f"and widths {shape.d_model}, {shape.d_head} and {shape.d_mlp}"
+        )
+
+    if described(before) != described(after):
+        raise HeadscopeError(
+            f"{after.name} is no fine-tune of {before.name}: it is {described(after)}, against "
+            f"{described(before)}. To line up unrelated models, compare their saved results"
+        )
+    if (before.device, before.dtype) != (after.device, after.dtype):
+        raise HeadscopeError(
+            f"{before!r} and {after!r} differ in dtype or device, which would count as a change; "
+            "load them alike"
+        )
+
+
+def _reading_for_both(after: Model, before: Model) -> Model:
+    """Both get the same tokens, by the fine-tune's tokenizer, which has any chat template."""
+    tokenizer = (before if after.tokenizer.backend is None else after).tokenizer
+    limits = {
+        name: min(getattr(model.tokenizer, name) for model in (before, after))
+        for name in ("n_tokens", "max_length")
+    }
+    return replace(after, tokenizer=replace(tokenizer, **limits))
+
+
+def _check_same_tokens(before: Model, after: Model, examples: Examples) -> None:
+    if before.tokenizer.backend is None or after.tokenizer.backend is None:
+        return
+    used = {token for e in examples for part in (e.tokens, *e.answers, *e.wrong) for token in part}
+    # A fine-tune may give a spare special token a new name.
+    for token in sorted(used.intersection(before.tokenizer.ordinary_ids())):
+        old, new = (model.tokenizer.label(token) for model in (before, after))
+        if old != new:
+            raise HeadscopeError(
+                f"token {token} is {old!r} in {before.name} and {new!r} in {after.name}, so they "
+                "cannot run the same data; use --weights-only, or one --tokenizer for both"
+            )
+
+
+def _relative_change(old: Factored, new: Factored) -> float:
+    """‖new − old‖ / ‖old‖, with the factors' own changes taken first so that nothing cancels."""
+    lefts, rights = (new.left - old.left, old.left), (new.right, new.right - old.right)
+    change, size = Factored(torch.cat(lefts, 1), torch.cat(rights)).norm(), old.norm()
+    return change / size if size else math.nan
+
+
+@torch.no_grad()
+def _weight_changes(before: Model, after: Model, heads: Sequence[Head]) -> pd.DataFrame:
+    pairs = ((before.head(name), after.head(name)) for name in heads)
+    sizes = [(_relative_change(a.qk, b.qk), _relative_change(a.ov, b.ov)) for a, b in pairs]
+    return pd.DataFrame(head_columns(heads)).join(pd.DataFrame(sizes, columns=_WEIGHT_COLUMNS))
+
+
+@torch.no_grad()
+def _other_changes(before: Model, after: Model) -> pd.DataFrame:
+    """The same measure for the weights outside attention, which also move heads' effects."""
+
+    def matrices(model: Model) -> dict[str, list[Tensor]]:
+        mlps = [block.mlp for block in model.network.blocks]
+        return {
+            "MLPs": [x.weight for mlp in mlps for x in (mlp.gate, mlp.up, mlp.down) if x],
+            "embedding": [model.network.embedding],
+            "unembedding": [model.network.unembedding],
+        }
+
+    def change(pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
+        sums = torch.zeros(2, device=before.device)
+        for old, new in pairs:
+            common = min(len(old), len(new))  # a fine-tune may have added tokens
+            for a, b in zip(*(x[:common].split(_ROWS_AT_ONCE) for x in (old, new)), strict=True):
+                sums += torch.stack([(b.float() - a).square().sum(), a.float().square().sum()])
+        return float((sums[0] / sums[1]).sqrt())
+
+    old, new = matrices(before), matrices(after)
+    sizes = [change(zip(old[part], new[part], strict=True)) for part in old]
+    return pd.DataFrame({"part": list(old), "change": sizes})
+
+
+def _effect_changes(first: Effects, second: Effects) -> tuple[dict[str, Any], pd.DataFrame]:
+    """Columns for the rows, and the rows per example. The interval is of paired differences."""
+    old, new = first.per_example, second.per_example
+    paired = old[["layer", "head", "example"]].assign(
+        base=old["effect"], tuned=new["effect"], effect=new["effect"] - old["effect"]
+    )
+    weights = old["weight"].to_numpy().reshape(len(first.df), -1)
+    sums = np.nan_to_num(paired["effect"].to_numpy()).reshape(weights.shape) * weights
+    effect, low, high = mean_interval(sums, weights)
+    columns = {"base": first.df["effect"], "tuned": second.df["effect"]}
+    return columns | {"effect": effect, "low": low, "high": high}, paired.assign(
+        weight=old["weight"]
+    )
