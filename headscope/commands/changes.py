@@ -16,7 +16,6 @@ from headscope.commands.request import ModelLike, Request
 from headscope.commands.variants import one_at_a_time
 from headscope.data.examples import Examples
 from headscope.data.text import SAMPLE
-from headscope.engine.batching import Budget
 from headscope.engine.experiment import Experiment
 from headscope.engine.intervals import mean_interval
 from headscope.engine.loop import Loop
@@ -66,7 +65,7 @@ def changes(
         request.model = _reading_for_both(after, before)
         examples = request.examples(SAMPLE)
         _check_same_tokens(before, after, examples)
-    scoring = examples and choose_metric(metric, examples.items)
+    scoring = None if examples is None else choose_metric(metric, examples.items)
     by = by or ("effect" if examples else "ov_change")
     run = request.record(examples, by=by, method=method, metric=scoring and scoring.name)
     run |= {"base": before.record(), "held_fixed": held_fixed(after, heads)}
@@ -77,13 +76,9 @@ def changes(
     edits, labels = one_at_a_time([*map(Node.of, heads)])
     replacement = replacement_for(method, examples, examples, request.seed)
     experiment = Experiment(examples.items, scoring, edits, replacement, with_kl=scoring.is_kl)
-    sweeper, batch_size = Sweeper(request.progress, request.seed), options.get("batch_size")
-    first, second = (
-        sweeper.effects(
-            Loop.here(m.network, Budget.of(m.network, batch_size)), experiment, labels, {}
-        )
-        for m in (before, after)
-    )
+    sweeper = Sweeper(request.progress, request.seed)
+    loops = (Loop.here(model.network, request.budget) for model in (before, after))
+    first, second = (sweeper.effects(loop, experiment, labels, {}) for loop in loops)
     run["base_baseline"] = first.baseline
     effects, tables["per_example"] = _effect_changes(first, second)
     return request.deliver(Changes(run, second.baseline, rows.assign(**effects), tables))

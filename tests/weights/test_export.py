@@ -150,7 +150,7 @@ def test_a_failed_save_leaves_things_as_they_were(small, model, tmp_path, monkey
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("headscope.weights.export.model_card", full)
+    monkeypatch.setattr("headscope.weights.export.card_of", full)
     for name in ("old", "new"):
         with pytest.raises(hs.HeadscopeError, match="No space left"):
             prune(model, "0.0", save=tmp_path / name, force=True, out=tmp_path / "a.json")
