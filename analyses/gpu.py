@@ -48,6 +48,11 @@ COMMANDS: dict[str, tuple[Callable[[hs.Model], hs.Result], float]] = {
         1e-4,
     ),
     "ablate --keep": (lambda m: hs.ablate(m, task="ioi", n=8, keep="0.1@S2,2.0@END,mlp0"), 1e-3),
+    "ablate --scale": (lambda m: hs.ablate(m, layer=1, scale=[0.5, 2], **_TEXT), 1e-4),
+    "ablate a window": (
+        lambda m: hs.ablate(m, heads="0.1,1.0", method="window", window=3, together=True, **_TEXT),
+        1e-4,
+    ),
     "ablate --verify": (lambda m: hs.ablate(m, task="ioi", n=4, verify=12), 1e-3),
     "patch": (lambda m: hs.patch(m, n=4, site="out,q,k,v,pattern", by_position=True), 1e-3),
     "patch a path": (lambda m: hs.patch(m, n=4, nodes="heads,embed", to="2.1:qv,mlp2"), 1e-3),
@@ -62,6 +67,7 @@ COMMANDS: dict[str, tuple[Callable[[hs.Model], hs.Result], float]] = {
         lambda m: hs.detect(m, task="ioi", n=4, attends="END:IO", position="END"),
         1e-3,
     ),
+    "detect retrieval": (lambda m: hs.detect(m, task="retrieval", n=2), 1e-3),
     "generate": (
         lambda m: hs.generate(
             m.steered("resid1,1.0", towards="a b", away_from="c"),

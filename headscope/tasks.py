@@ -1,12 +1,15 @@
 """Generated examples. Pass one as the data of any command."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from headscope.data import greater_than as _greater_than
 from headscope.data import ioi as _ioi
+from headscope.data.columns import Columns, ColumnsLike
+from headscope.data.retrieval import Retrieval
 from headscope.data.task import Induction, Task
 
-__all__ = ["Task", "greater_than", "induction", "ioi"]
+__all__ = ["Task", "greater_than", "induction", "ioi", "retrieval"]
 
 
 def induction(n: int = 16, *, seed: int = 0, length: int = 50) -> Task:
@@ -39,6 +42,23 @@ def greater_than(
     return _greater_than.GreaterThan(n, seed, _as_tuple(templates))
 
 
+def retrieval(
+    n: int = 16,
+    *,
+    seed: int = 0,
+    context: int | None = None,
+    text: Any = None,
+    columns: ColumnsLike | None = None,
+) -> Task:
+    """A fact at varied depths in filler: The password for the mill is "the amber moon tiger".
+
+    The prompt then asks for it, through the chat template if there is one. With its answer it has
+    `context` tokens, by default 256. `text` is the filler, as `--text` takes it. The positions KEY,
+    ANSWER_START, ANSWER_END, QUERY and END are named. The corrupt prompt has another password.
+    """
+    return Retrieval(n, seed, context, text, Columns.parse(columns))
+
+
 def _as_tuple(templates: str | Sequence[str]) -> tuple[str, ...]:
     return (templates,) if isinstance(templates, str) else tuple(templates)
 
@@ -47,4 +67,5 @@ BY_NAME: dict[str, Callable[..., Task]] = {
     "induction": induction,
     "ioi": ioi,
     "greater-than": greater_than,
+    "retrieval": retrieval,
 }

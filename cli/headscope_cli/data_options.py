@@ -22,7 +22,9 @@ def data(
             "N|all", "How much text to use, as evenly spread windows. Default: 1024; prune: 16384."
         ),
     ] = None,
-    context: Annotated[int | None, optional("N", "Tokens per window. Default: 128.")] = None,
+    context: Annotated[
+        int | None, optional("N", "Tokens per window (128), or per retrieval example (256).")
+    ] = None,
     prompt: Annotated[list[str] | None, optional("TEXT", "One example. May be repeated.")] = None,
     prompts: Annotated[
         str | None,
@@ -52,7 +54,8 @@ def data(
         bool, Option("--chat", help="Make each prompt a user's turn in the chat template.")
     ] = False,
     task: Annotated[
-        str | None, optional("NAME", "Generated examples: induction, ioi or greater-than.")
+        str | None,
+        optional("NAME", "Generated examples: induction, ioi, greater-than or retrieval."),
     ] = None,
     corrupt: Annotated[
         str | None, optional("WHICH", "The names that ioi corrupts: repeated (default) or all.")

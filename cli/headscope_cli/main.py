@@ -152,7 +152,8 @@ def detect(
     ] = None,
     position: Annotated[str | None, optional("END|S2|3", "Count only the queries there.")] = None,
     confirm: Annotated[
-        bool, Option("--confirm", help="Remove the induction heads, and name what feeds them.")
+        bool,
+        Option("--confirm", help="Remove the induction or retrieval heads, beside random sets."),
     ] = False,
     method: Method = "mean",
     **options: Any,

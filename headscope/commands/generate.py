@@ -9,6 +9,7 @@ from typing import Any, Unpack
 import pandas as pd
 
 from headscope.commands.request import ModelLike, Options, Request
+from headscope.data.chat import around_a_turn
 from headscope.data.examples import Example, Examples, Tokens
 from headscope.data.sources import Data
 from headscope.data.tokenizer import Tokenizer, printable, shared_length
@@ -97,6 +98,7 @@ def generate(
     unedited = _continue(request, view.origin, examples, sampling) if view.origin else edited
     rows = [_row(view.tokenizer, *each) for each in zip(examples, edited, unedited, strict=True)]
     table = pd.DataFrame(rows).astype({"parts_at": "Int64", "parts_at_character": "Int64"})
+    table.insert(0, "prompt", _as_typed(view.tokenizer, examples))
     result = Generation(run | {"max_length": view.max_length}, None, table, {})
     request.deliver(result)
     if save is not None:
@@ -155,6 +157,17 @@ class _Printer:
         sys.stdout.flush()
 
 
+def _as_typed(tokenizer: Tokenizer, examples: Examples) -> list[str]:
+    """The prompts without a start token, and a lone turn of a chat without its template."""
+    if not examples.details.get("chat"):
+        return [tokenizer.continuation((), tokenizer.without_start(p)) for p in examples.prompts]
+    before, after = around_a_turn(tokenizer, answered=False)
+    texts = [tokenizer.decode(prompt) for prompt in examples.prompts]
+    turns = [text.removeprefix(before).removesuffix(after) for text in texts]
+    pairs = zip(turns, texts, strict=True)
+    return [t if before + t + after == text and after not in t else text for t, text in pairs]
+
+
 def _row(
     tokenizer: Tokenizer, example: Example, edited: Continuation, unedited: Continuation
 ) -> dict[str, Any]:
@@ -162,10 +175,7 @@ def _row(
     shared = shared_length(edited.tokens, unedited.tokens)
     opening = tokenizer.continuation(example.tokens, edited.tokens[:shared])
     parts, longest = edited.tokens != unedited.tokens, max(len(edited.tokens), len(unedited.tokens))
-    is_chat = bool(getattr(tokenizer.backend, "chat_template", None))
-    prompt = example.tokens if is_chat else tokenizer.without_start(example.tokens)
     return {
-        "prompt": tokenizer.continuation((), prompt),
         "text": text,
         "unedited": other,
         "parts_at": shared if parts else None,

@@ -40,14 +40,15 @@ from headscope.results.rows import add_groups
 ModelLike: TypeAlias = Model | ModelSource
 R = TypeVar("R", bound=Result)
 _NEEDS = {
-    "context": "--text",
+    "context": "--text or --task retrieval",
     "tokens": "--text",
     "n": "--task",
     "corrupt": "--task ioi",
     "answers": "--prompts that have answers",
     "chat": "--prompt or --prompts",
 }
-_SCORE_NO_ANSWERS = ("check", "detect")
+_TASK_OPTIONS = {"ioi": ("corrupt",), "retrieval": ("context", "text", "columns")}
+_SCORE_NO_ANSWERS = ("check", "detect", "generate")
 _OPENING_TOKENS = 64
 _NEED_NO_LOGITS = ("check", "circuits", "compare", "detect")
 _LOADING = ("revision", "tokenizer", "device", "dtype")
@@ -134,6 +135,8 @@ class Request:
         given = {
             name: value for name, value in {"data": data, **given}.items() if value is not None
         }
+        if isinstance(given.get("task"), str) and given["task"] == "retrieval":
+            given.pop("text", None)  # its filler
         if len(given) > 1:
             raise HeadscopeError(f"{' and '.join(given)} were both given; choose one kind of data")
         if "text" in given:
@@ -198,7 +201,7 @@ class Request:
         choice = self.options.get("task", default)
         if not isinstance(choice, str):
             return self.read(choice, tokens)
-        names = {"n", "corrupt"} if choice == "ioi" else {"n"}
+        names = {"n", *_TASK_OPTIONS.get(choice, ())}
         self._used |= names
         settings = {name: self.options[name] for name in names & self.options.keys()}
         self.task = tasks.BY_NAME[choice](**settings, seed=self.seed)
@@ -237,14 +240,15 @@ class Request:
         }
         examples = to_examples(data, self.model.tokenizer, **options | how)
         details = examples.details
-        source = os.path.realpath(os.path.expanduser(details.get("source", "")))  # noqa: PTH111
+        source = details.get("text", details.get("source", ""))
+        source = os.path.realpath(os.path.expanduser(source))  # noqa: PTH111
         for output in self.outputs:
             if str(output.resolve()) == source:
                 raise HeadscopeError(f"{output} is also the input; write to another file")
         if details["kind"] == "text":
             self._used |= {"context", "tokens"}
+        self._used |= {"chat"} if details.get("chat") else set()
         if details["kind"] == "prompts":
-            self._used |= {"chat"} & details.keys()
             self._used |= {"answers"} if examples.items[0].answers else set()
         self._columns_used |= details.get("columns", {}).keys()
         return examples

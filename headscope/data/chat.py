@@ -12,6 +12,7 @@ from headscope.errors import HeadscopeError, first_line, warn
 Messages: TypeAlias = list[dict[str, Any]]
 _ROLES = ("system", "user", "assistant", "tool")
 _REPLY = "Xq7ReplyXq7"  # stands in for an answer, to find where the template puts one
+_TURN = "Xq7TurnXq7"
 
 
 class Chat(NamedTuple):
@@ -83,3 +84,10 @@ def written_out(turns: Messages, tokenizer: Tokenizer, answered: bool, what: str
         raise HeadscopeError(
             f"the chat template cannot write {what} ({first_line(error)}); change its turns"
         ) from error
+
+
+def around_a_turn(tokenizer: Tokenizer, answered: bool = True) -> tuple[str, str]:
+    """What the template writes before a user's only turn, and from there up to the reply."""
+    text = written_out(with_user_turn([], _TURN), tokenizer, answered, "a user's turn")
+    before, _, after = text.partition(_TURN)
+    return before, after

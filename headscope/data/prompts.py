@@ -102,7 +102,7 @@ def prompt_examples(
         warn_trailing_space(spaced[0])
     if len(texts) == 1 and suffix_of(texts[0][-100:]) in (".txt", *BY_SUFFIX):
         warn(f"{quoted(texts[0])} is run as a prompt; to read a file, pass a Path or use --text")
-    if texts in (["induction"], ["ioi"], ["greater-than"]):
+    if texts in (["induction"], ["ioi"], ["greater-than"], ["retrieval"]):
         warn(f"{texts[0]!r} is run as a prompt; for the task, pass task={texts[0]!r}")
     name = quoted(texts[0]) if len(prompts) == len(texts) == 1 else counted(len(items), "prompt")
     details: dict[str, Any] = {"kind": "prompts"}

@@ -32,3 +32,11 @@ def mean_interval(sums: Floats, weights: Floats, counts: Floats | None = None) -
     error = np.sqrt((residuals**2).sum(-1) * count / freedom) / np.abs(total)
     half_width = stdtrit(freedom, 0.975) * error
     return Interval(mean, mean - half_width, mean + half_width)
+
+
+def share_interval(shares: Floats, trials: int) -> Interval:
+    """Wilson's, which keeps a width where every trial came out the same."""
+    pull = 1.959964**2 / trials
+    centre, half_width = shares + pull / 2, np.sqrt(pull * shares * (1 - shares) + pull**2 / 4)
+    low, high = ((centre + side * half_width) / (1 + pull) for side in (-1, 1))
+    return Interval(shares, low.clip(0, shares), high.clip(shares, 1))

@@ -17,13 +17,16 @@ if TYPE_CHECKING:
 
 _TITLE = "What each head attends to"
 _SHORT = {"previous_token": "prev", "duplicate_token": "dupl", "first_token": "first"}
+_SHORT |= {"retrieval_weight": "weight"}
 _SCALES = {"copying": "copying score", "entropy": "entropy (nats)", "distance": "distance (tokens)"}
+_SCALES |= {"retrieval": "share of the copied tokens"}
 
 
 class Detection(Result):
     """Per head: its scores with their intervals, and its roles."""
 
     ranked_by: ClassVar[str] = "induction"
+    _secondary: ClassVar[tuple[str, ...]] = ()  # scores that the printed table has no room for
 
     @property
     def chance(self) -> pd.DataFrame:
@@ -48,7 +51,8 @@ class Detection(Result):
     def _scores(self, lead: str, shown: pd.DataFrame) -> Table:
         chance = dict(zip(self.chance["score"], self.chance["chance"], strict=True))
         # A user's own patterns take the room of these two.
-        spare = ("entropy", "distance") if self.run["options"]["patterns"] else ()
+        spare: tuple[str, ...] = ("entropy", "distance") if self.run["options"]["patterns"] else ()
+        spare += self._secondary
         others = [name for name in chance if name != lead and name not in spare]
 
         def line(label: str, scores: Mapping[Any, float], interval: str) -> list[str]:
@@ -71,8 +75,7 @@ class Detection(Result):
         )
         for name, reason in zip(self.chance["score"], self.chance["reason"], strict=True):
             sheet.notes += [f"{name} is null: {reason}"] * isinstance(reason, str)
-        if self.run["data"].get("source") != "induction":
-            sheet.notes.append("the roles' cutoffs suit the induction task; text scores lower")
+        sheet.notes += self._data_notes()
         if windowed := self.run.get("windowed_layers"):
             layers = ", ".join(map(str, windowed))
             sheet.notes.append(f"layers {layers} see a window; chance is for those that see all")
@@ -80,6 +83,10 @@ class Detection(Result):
             self._add_confirmation(sheet)
         sheet.notes += self._more(len(shown))
         return sheet
+
+    def _data_notes(self) -> list[str]:
+        is_other = self.run["data"].get("source") != "induction"
+        return ["the roles' cutoffs suit the induction task; text scores lower"] * is_other
 
     def _roles(self) -> Table:
         cutoffs = self.chance.dropna(subset=["cutoff"])
@@ -94,7 +101,7 @@ class Detection(Result):
         rows = [
             [role, rules[role], " ".join(heads) or "none"]
             for role, heads in found.items()
-            if heads or role == "induction"
+            if heads or role == self.ranked_by
         ]
         return Table(["<role", "<rule", "<heads"], rows)
 

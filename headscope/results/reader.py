@@ -16,6 +16,7 @@ from headscope.results.generation import Generation
 from headscope.results.lens import Lens
 from headscope.results.parity import Parity
 from headscope.results.pruning import Pruning
+from headscope.results.retrieval import Retrieval
 from headscope.results.sufficiency import Sufficiency
 from headscope.results.trace import Trace, TraceForecast
 
@@ -49,5 +50,7 @@ def read_file(path: Path, parquet: bytes | None = None) -> Result:
         return Sufficiency(*contents)
     if command == "compare" and "base" in contents.run:
         return Changes(*contents)
+    if command == "detect" and "answers" in contents.tables:
+        return Retrieval(*contents)
     is_composition = command == "circuits" and "into" in contents.rows
     return (Composition if is_composition else _BY_COMMAND[command])(*contents)

@@ -71,7 +71,8 @@ def test_chats_go_through_the_template_and_steer_by_their_replies(theirs, tokeni
     model, turn = hs.load(theirs, tokenizer=tokenizer), {"role": "user", "content": "Hello"}
     expected = model.generate(tokenizer.encode("user:\nHello\nassistant:\n"), **DRAWN)
     assert model.generate([turn], **DRAWN) == expected
-    assert hs.generate(model, "Hello", chat=True, **DRAWN).df["text"][0] == expected
+    rows = hs.generate(model, "Hello", chat=True, **DRAWN).df
+    assert rows[["prompt", "text"]].to_numpy().tolist() == [["Hello", expected]]
     chats = [[turn, {"role": "assistant", "content": reply}] for reply in ("yes", "no")]
     ids = [tokenizer.encode(f"user:\nHello\nassistant:\n{reply}") for reply in ("yes", "no")]
     a, b = (

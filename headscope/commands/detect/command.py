@@ -6,8 +6,8 @@ from typing import Unpack
 import pandas as pd
 
 from headscope.commands import composition
+from headscope.commands.detect import retrieval, targets
 from headscope.commands.detect import scores as detection
-from headscope.commands.detect import targets
 from headscope.commands.effects import Sweeper
 from headscope.commands.request import ModelLike, Options, Request
 from headscope.commands.variants import CONTROLS, with_controls
@@ -18,7 +18,7 @@ from headscope.engine.loop import Loop
 from headscope.engine.metrics import choose_metric
 from headscope.engine.progress import progress_bar
 from headscope.engine.replacements import METHODS, replacement_for
-from headscope.errors import require_choice
+from headscope.errors import HeadscopeError, require_choice
 from headscope.model.nodes import Head, Node, parse_position
 from headscope.model.rows import check_positions
 from headscope.results.detection import Detection
@@ -38,15 +38,17 @@ def detect(
     """Score what each head attends to and whether it copies, and name its roles.
 
     Args:
-        data: by default the `induction` task.
+        data: by default the `induction` task. The `retrieval` task adds the score `retrieval`, as
+            do any prompts that name the position ANSWER_END, where they hold their answer.
         patterns: your own targets, by name. Each is a function from an example's token strings
             to (query, key) tuples or to a [query, key] matrix of booleans. A tuple may name its
             positions, and an argument `at` gets the example's named positions.
         attends: pairs of positions, such as `"END:IO,S2:S1"`. Each gives a score, here `END_to_IO`
             and `S2_to_S1`: the attention from the first to the second.
-        position: count only the queries at this position, in every score.
+        position: count only the queries at this position, in every score but `retrieval`.
         confirm: also remove the induction heads together, beside random sets, and name the
-            previous-token head that feeds each.
+            previous-token head that feeds each. With `retrieval`, remove its top heads instead,
+            in growing numbers.
         method: how `confirm` removes them: `mean`, `zero` or `resample`.
     """
     require_choice("method", method, METHODS)
@@ -67,6 +69,10 @@ def detect(
         method=method,
     )
     run["windowed_layers"] = detection.windowed_layers(loaded, examples)
+    if copies := retrieval.applies_to(examples):
+        if taken := retrieval.TARGETS.keys() & wanted.keys():
+            raise HeadscopeError(f"{taken.pop()} is a score of this task; rename your pattern")
+        wanted, answers = retrieval.TARGETS | wanted, retrieval.answers_table(request, examples)
     # A feeder may lie outside the selection.
     measured = (
         [head for head in loaded.heads if head.layer <= heads[-1].layer] if confirm else heads
@@ -76,7 +82,9 @@ def detect(
             loaded, examples, measured, wanted, request.budget, bar, position
         )
     result = detection.as_result(scores, heads, wanted, run)
-    if confirm and (induction := result.with_role("induction")):
+    if copies:
+        result = retrieval.as_result(request, examples, result, answers)
+    elif confirm and (induction := result.with_role("induction")):
         previous = detection.as_result(scores, measured, wanted, run).with_role("previous_token")
         result.baseline, tables = _confirm(request, examples, induction, previous, method)
         result.tables |= tables

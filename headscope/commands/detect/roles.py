@@ -1,5 +1,6 @@
 """Naming what a head is, from its scores. docs/detection.md states the same thresholds."""
 
+import math
 from collections.abc import Hashable, Mapping
 
 # The share of the gap between chance and 1 that a pattern's score must close. Most heads rest
@@ -10,14 +11,15 @@ _COPYING = 0.9
 STATISTICS = ("copying", "entropy", "distance")  # the scores that are not patterns
 
 
-def role_cutoffs(chance: Mapping[str, float]) -> dict[str, float]:
-    """The score from which a head gets each role."""
+def role_cutoffs(chance: Mapping[str, float], special: Mapping[str, float]) -> dict[str, float]:
+    """The score from which a head gets each role. `special` has further thresholds."""
+    thresholds = {**_THRESHOLDS, **special}
     cutoffs = {
-        name: even + _THRESHOLDS.get(name, _OTHER_PATTERNS) * (1 - even)
+        name: even + thresholds.get(name, _OTHER_PATTERNS) * (1 - even)
         for name, even in chance.items()
         if name not in STATISTICS and even < 1 - 1e-9  # NaN too fails this, and gives no role
     }
-    return cutoffs | {"copying": _COPYING}
+    return {name: x for name, x in cutoffs.items() if not math.isnan(x)} | {"copying": _COPYING}
 
 
 def roles_of(scores: Mapping[Hashable, float], cutoffs: Mapping[str, float]) -> list[str]:

@@ -38,10 +38,11 @@ class Scores:
     weights: Floats
     chance: Floats  # [score]: what even attention over the visible keys would get
     positions: Floats  # [score]: how many queries counted
+    thresholds: Mapping[str, float]  # of the targets that have their own
 
     @property
     def cutoffs(self) -> dict[str, float]:
-        return role_cutoffs(dict(zip(self.names, self.chance, strict=True)))
+        return role_cutoffs(dict(zip(self.names, self.chance, strict=True)), self.thresholds)
 
 
 class _Reducer:
@@ -55,9 +56,14 @@ class _Reducer:
         position: Position,
     ):
         self._model = model
-        batch = Batch(examples, model.device)
+        self._on_answer = [i for i, target in enumerate(targets.values()) if target.on_answer]
+        self._by_strongest = [i for i, target in enumerate(targets.values()) if target.strongest]
+        answers = [[e.answers[0][:-1]] for e in examples] if self._on_answer else None
+        batch = Batch(examples, model.device, branches=answers)
         self.rows = batch.rows()
-        self._asked = batch.real.copy()  # [batch, pos]: the queries that count
+        self._asked = (
+            batch.slots < batch.prompt_lengths[:, None]
+        )  # [batch, pos]: the queries that count
         if position is not None:
             self._asked &= batch.slots == batch.slots_of(position)[:, None]
         self._marks = [[target.keys(e) for target in targets.values()] for e in examples]
@@ -89,9 +95,13 @@ class _Reducer:
         keys = np.zeros((len(self._marks), len(self._marks[0]), rows.depth, rows.reach), bool)
         for index in np.unique(rows.example):
             queries = rows.slot[rows.example == index]
+            in_prompt = queries[queries < rows.batch.prompt_lengths[index]]
             for number, marks in enumerate(self._marks[index]):
-                keys[index, number, : len(queries), : queries[-1] + 1] = marks(queries)
-            keys[index, :, : len(queries)] &= self._asked[index, queries, None]
+                if number in self._on_answer:
+                    keys[index, number, : len(queries), : queries[-1] + 1] = marks(queries)
+                elif len(in_prompt):
+                    asked = marks(in_prompt) & self._asked[index, in_prompt, None]
+                    keys[index, number, : len(in_prompt), : in_prompt[-1] + 1] = asked
         return keys
 
     def hooks(self, layers: Sequence[int]) -> dict[Place, Hook]:
@@ -135,6 +145,9 @@ class _Reducer:
             received.sum(-1).T,
         ]
         hits = self._latest[1].flatten(2) @ pattern.flatten(2).mT
+        for index in self._by_strongest:
+            strongest = pattern.max(-1).indices.mT  # [batch, query, head]
+            hits[:, index] = self._latest[1][:, index].gather(-1, strongest).sum(1)
         sums = torch.cat([hits.permute(1, 2, 0), torch.stack(statistics)])
         self.sums[layer] = self.sums.get(layer, 0) + sums
         return patterns
@@ -179,7 +192,8 @@ def measure(
     weights[names.index("copying")] = sums[-1] * model.network.has_logits
     positions[:, names.index("copying")] *= model.network.has_logits
     even = mean_interval(chance.T, positions.T).mean
-    return Scores(names, heads, sums[:-1], weights, even, positions.sum(0))
+    thresholds = {name: t.threshold for name, t in targets.items() if t.threshold is not None}
+    return Scores(names, heads, sums[:-1], weights, even, positions.sum(0), thresholds)
 
 
 def score_table(scores: Scores) -> pd.DataFrame:

@@ -26,6 +26,9 @@ class Target(NamedTuple):
 
     keys: Callable[[Example], Marks]
     when_absent: str
+    threshold: float | None = None  # of its role, if not the usual one; NaN gives no role
+    strongest: bool = False  # score whether a marked key gets the most attention, not how much
+    on_answer: bool = False  # its queries are those that predict the answer, fed after the prompt
 
 
 def _by_rule(rule: Callable[[Ints, Ints, Ints], Bools]) -> Callable[[Example], Marks]:
