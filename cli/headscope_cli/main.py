@@ -63,7 +63,18 @@ def headscope(
 @sharing(edits, selection, data, loading, long_runs, output)
 def ablate(
     model: Model,
-    method: Method = "mean",
+    method: Annotated[
+        str,
+        Option(
+            metavar="NAME",
+            help="What replaces a node: mean, zero or resample. Or window: a head sees only the "
+            "first four tokens and the latest ones.",
+        ),
+    ] = "mean",
+    window: Annotated[int | None, optional("N", "How many latest tokens. Default: 64.")] = None,
+    scale: Annotated[
+        list[str] | None, optional("0,0.5,2", "Multiply each node by each factor instead.")
+    ] = None,
     keep: Annotated[
         list[str] | None,
         optional("9.9@END,mlp0|FILE", "Ablate all but these, or the set of a saved result."),
@@ -81,6 +92,7 @@ def ablate(
     text.
     """
     options |= {"keep": ",".join(keep) if keep else None, "members": members}
+    options |= {"scale": ",".join(scale) if scale else None, "window": window}
     _run(hs.ablate, model, options, method=method, reference=reference, mean_by=mean_by)
 
 

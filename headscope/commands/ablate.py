@@ -1,11 +1,13 @@
 """How much does the model lose without a node, or without a set of them?"""
 
+from collections.abc import Iterable
 from typing import Unpack
 
 import numpy as np
 import torch
 
 from headscope.commands.detect.role_cache import main_roles
+from headscope.commands.doses import Dose
 from headscope.commands.effects import Sweeper
 from headscope.commands.keeping import Circuit, KeepLike, KeepList
 from headscope.commands.kept import worst_examples
@@ -18,6 +20,7 @@ from headscope.data.text import SAMPLE
 from headscope.engine.experiment import Experiment
 from headscope.engine.metrics import MetricLike, choose_metric
 from headscope.engine.replacements import METHODS, Resample
+from headscope.engine.windowing import Windowed
 from headscope.errors import HeadscopeError, require_choice, warn
 from headscope.model.nodes import HeadsLike
 from headscope.results.effects import Effects
@@ -40,6 +43,8 @@ def ablate(
     members: bool = True,
     reference: Data | None = None,
     mean_by: str | None = None,
+    scale: str | float | Iterable[float] | None = None,
+    window: int | None = None,
     estimate: bool = False,
     verify: int = 0,
     **options: Unpack[SweepOptions],
@@ -53,7 +58,8 @@ def ablate(
         keep: ablate every head but these, such as `"9.9@END,5.5@S2"`, and give the share of the
             metric that is kept. MLPs stay unless one is named. A result of `prune` or `trace`,
             or its file, stands for its set.
-        method: what replaces an output: `mean`, `zero` or `resample`.
+        method: what replaces an output: `mean`, `zero` or `resample`; or `window`, a head's own
+            output when it sees only the first four tokens and the latest `window` (64).
         metric: `loss`, `kl`, `logit-diff`, `prob-diff`, `accuracy`, or a function of one
             example's `(logits, tokens)` that returns a number.
         position: edit at this position alone: a name, or a number.
@@ -65,13 +71,16 @@ def ablate(
             are any), or other data. Any other lone string is a file name.
         mean_by: `pooled` over positions (the default), or by `position` within each template (the
             default with `keep`, where prompts share templates). It confines donors likewise.
+        scale: factors, such as `[0, 0.5, 2]`. Each node is multiplied by each, and not replaced.
         estimate: score all nodes from a few backward passes, not one pass each.
         verify: estimate, then rerun this many of the top rows exactly.
         options: `layer`, `heads`, `tokens`, `seed`, `resume`, `ray`, `dry_run` and the rest.
     """
-    require_choice("method", method, METHODS)
+    require_choice("method", method, (*METHODS, "window"))
     check_mean_by(mean_by)
     keeps = keep is not None
+    dose = Dose.of(method, scale, window, keeps, bool(estimate or verify))
+    method = "zero" if dose.factors else method
     selection = Selection(nodes, position, by_position, together, controls, keeps)
     if (together or keeps) and (estimate or verify):
         other = "--keep" if keeps else "--together"
@@ -88,15 +97,16 @@ def ablate(
     if circuit:
         edits, labels = circuit.variants(selection, examples.items, scoring, request.seed, members)
     else:
-        edits, labels = selection.variants(request, chosen, examples.items, scoring)
+        plain = selection.variants(request, chosen, examples.items, scoring)
+        edits, labels = dose.variants(plain, examples.items, scoring)
     if together and not keeps and method == "mean" and mean_by is None:
         warn_of_pooling(request.model, edits[0].nodes, examples)
-    replacement = source.replacement(method, request.seed)
+    replacement = Windowed(dose.window) if dose.window else source.replacement(method, request.seed)
     experiment = Experiment(examples.items, scoring, edits, replacement, with_kl=True)
     sweeper.check(experiment)
     settings = {"method": method, "metric": scoring.name, "controls": selection.controls}
     settings |= {"mean_by": source.mean_by, "keep": circuit and (labels["nodes"][0] or ["embed"])}
-    settings |= {"no_members": keeps and not members}
+    settings |= {"no_members": keeps and not members, **dose.record()}
     run = request.record(examples, **settings, **selection.record(chosen), **sweeper.record())
     run["reference"] = source.record()
     if circuit:
@@ -115,4 +125,6 @@ def ablate(
         result.per_example["example"] = np.array(source.numbers)[measured]
         if keeps:
             result.tables["worst"] = worst_examples(result, examples.items, request.model.tokenizer)
+        else:
+            result.run |= dose.savings(request.model.network, result, edits, examples.items)
         return job.deliver(result)

@@ -22,6 +22,7 @@ from headscope.engine.sweep import Sums, lengths_of, sweep
 from headscope.errors import HeadscopeError, require_count
 from headscope.model.devices import allows_tf32
 from headscope.model.rows import Bools, slot_of
+from headscope.results.doses import Doses
 from headscope.results.effects import Effects
 from headscope.results.forecast import Forecast
 from headscope.results.rows import label_rows, per_example_rows, set_column
@@ -229,13 +230,16 @@ def _result(form: _Form, present: Bools, sums: Sums, run: dict[str, Any]) -> Eff
     if "partial" in run:
         rows["examples"] = present.sum(1)
     tables = {"per_example": per_example_rows(names, **columns), **tables}
-    if set_column(rows):  # one row for the user's set; the random ones get a table of their own
-        tables["per_example"] = tables["per_example"].iloc[: present.shape[1]].copy()
-        tables["controls"] = rows.iloc[1:].reset_index(drop=True)
-        effects = tables["controls"]["effect"]
-        strongest = max(effects.dropna(), key=abs, default=np.nan)
-        rows = rows.iloc[:1].assign(control_mean=effects.mean(), control_strongest=strongest)
-    return Effects(run, baseline, rows, tables)
+    if set_column(rows):  # the user's set, at any factors; random ones get a table of their own
+        count = rows["scale"].nunique() if "scale" in rows else 1
+        tables["per_example"] = tables["per_example"].iloc[: count * present.shape[1]].copy()
+        tables["controls"] = rows.iloc[count:].reset_index(drop=True)
+        effects = [tables["controls"]["effect"].iloc[first::count] for first in range(count)]
+        rows = rows.iloc[:count].assign(
+            control_mean=[each.mean() for each in effects],
+            control_strongest=[max(each.dropna(), key=abs, default=np.nan) for each in effects],
+        )
+    return (Doses if "scale" in rows else Effects)(run, baseline, rows, tables)
 
 
 def _verification(rows: pd.DataFrame) -> pd.DataFrame:

@@ -68,7 +68,7 @@ def choose_reference(
 ) -> Reference:
     """`fitted` makes means by position over corrupt prompts the default, where the data allows."""
     everyone = range(len(examples))
-    if method == "zero":
+    if method in ("zero", "window"):
         for option, value in (("--reference", reference), ("--mean-by", mean_by)):
             if value is not None:
                 warn(f"{option} has no effect here; it goes with --method mean or resample")

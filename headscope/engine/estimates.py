@@ -40,7 +40,7 @@ def _differentiable(shard: Shard, hooks: Hooks) -> Tensor:
     if shard.route.to == "everywhere":
         outputs = shard.batch.rows() if shard.feeds_all else scored
         with torch.enable_grad():
-            residual = network.forward(shard.batch.rows(), hooks, outputs=outputs)
+            residual = network.forward(shard.batch.rows(), shard.tapped(hooks), outputs=outputs)
             return network.final_norm(scored.take(residual, outputs))
     shard.scorer.unedited = shard.unedited()
     senders = {node for variant in shard.experiment.variants for node in variant.nodes}

@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
@@ -18,7 +18,7 @@ from headscope.errors import HeadscopeError
 from headscope.model.attention import pattern_of
 from headscope.model.devices import send
 from headscope.model.edits import Constant, Source
-from headscope.model.network import Cache
+from headscope.model.network import Cache, Hooks
 from headscope.model.nodes import Place
 from headscope.model.rows import Batch, Ints, Rows
 from headscope.model.templates import ByPosition, by_template
@@ -32,6 +32,9 @@ class Supply(NamedTuple):
     source: Source | None
     first_change: Ints | int = 0  # per example: before this cell, replacing changes nothing
     final: Tensor | None = None  # the final normed states of the prompts that supply the values
+    # For a source that reads the edited pass's q, k and v: adds the hooks that note them, given
+    # the edits' own hooks and the unedited pass's cache.
+    tap: Callable[[Hooks, Cache], Hooks] | None = None
 
 
 class Replacement(ABC):

@@ -48,7 +48,10 @@ class Shard:
             return range(start.layer, len(self.network.blocks))
         # For one very long example, a layer's attention is rerun: that halves what is kept.
         reuses = not start.before_attention and self.batch.width <= _LONG_EXAMPLE
-        return range(start.layer, start.layer + reuses)
+        return range(start.layer, start.layer + (reuses and self.supply.tap is None))
+
+    def tapped(self, hooks: Hooks) -> Hooks:
+        return hooks if self.supply.tap is None else self.supply.tap(hooks, self._cache)
 
     def unedited(self, products: Products = PLAIN) -> Tensor:
         """The final states of the plain pass, which also fills the cache that edits start from."""
@@ -123,7 +126,7 @@ class Shard:
         layers = range(first, len(self.network.blocks))
         residual = self.network.forward(
             rows,
-            hooks,
+            self.tapped(hooks),
             layers=layers,
             cache=self._cache,
             frozen=frozen,

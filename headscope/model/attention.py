@@ -21,6 +21,7 @@ class Scoring(NamedTuple):
     scale: float
     cap: float | None = None  # scores are squashed into ±cap
     window: int | None = None  # a query sees this many keys, itself included
+    streaming: int | None = None  # the same, but it also sees the first few
 
 
 def softmax_pattern(
@@ -85,7 +86,7 @@ def pattern_of(q: Tensor, k: Tensor, queries: Rows, scoring: Scoring) -> Tensor:
     `q` holds the rows `queries`; `k` is [variant, batch, key, head, d_head].
     """
     q, k = _by_head(queries.as_queries(q)), _by_head(k[:, :, : queries.reach])
-    visible = queries.visible(scoring.window)[:, None]
+    visible = queries.visible(scoring.window, scoring.streaming)[:, None]
     return softmax_pattern(q, k, scoring.scale, visible, scoring.cap)
 
 
@@ -105,12 +106,13 @@ def attend(
     if not heads:
         return q
     explicit = on_pattern is not None or scoring.cap is not None
-    unmasked = not explicit and queries.plainly_causal and (scoring.window or width) >= width
+    sees_all = min(scoring.window or width, scoring.streaming or width) >= width
+    unmasked = not explicit and queries.plainly_causal and sees_all
 
     def mix(part: Rows) -> Tensor:
         own = _by_head(part.as_queries(part.take(q, queries)))
         qkv = own, _by_head(k[:, :, : part.reach]), _by_head(v[:, :, : part.reach])
-        visible = None if unmasked else part.visible(scoring.window)[:, None]
+        visible = None if unmasked else part.visible(scoring.window, scoring.streaming)[:, None]
         if explicit:
             hook = None if on_pattern is None else lambda pattern: on_pattern(pattern, part)
             mixed = attention(

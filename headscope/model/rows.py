@@ -21,6 +21,7 @@ from headscope.model.nodes import Node, name_and_offset
 
 Ints: TypeAlias = NDArray[np.int64]
 Bools: TypeAlias = NDArray[np.bool_]
+SINKS = 4  # the first tokens, which a streaming cache never drops
 
 
 def slot_of(position: int | str, example: Example) -> int:
@@ -103,7 +104,7 @@ class Rows:
         self.depth = int(chosen.sum(1).max())  # the most rows that one example has
         self.reach = int(self.slot.max(initial=0)) + 1  # no row sees a cell from here on
         self._seat = (chosen.cumsum(1) - 1)[chosen]  # a row's place among its example's rows
-        self._visible: dict[int | None, Tensor] = {}
+        self._visible: dict[tuple[int | None, int | None], Tensor] = {}
 
     def host(self, grid: Ints) -> Ints:
         return grid[self.chosen]
@@ -192,9 +193,9 @@ class Rows:
         slots[self.example, self._seat] = self.slot
         return slots
 
-    def visible(self, window: int | None) -> Tensor:
+    def visible(self, window: int | None, streaming: int | None = None) -> Tensor:
         """[batch, query, key]. An empty query seat sees the first key, so no softmax is 0/0."""
-        if window not in self._visible:
+        if (window, streaming) not in self._visible:
             batch = self.batch
             own, slots = send(self.seated(), batch.device), batch.slots[: self.reach]
             visible = send(slots, batch.device) <= own[..., None]
@@ -203,8 +204,10 @@ class Rows:
                 visible &= (branch[:, None] == 0) | (
                     branch[:, None] == branch.gather(1, own)[..., None]
                 )
-            if window is not None:
-                positions = send(batch.positions[:, slots], batch.device)
-                visible &= positions[:, None] > positions.gather(1, own)[..., None] - window
-            self._visible[window] = visible
-        return self._visible[window]
+            for width, sinks in ((window, 0), (streaming, SINKS)):
+                if width is not None:
+                    positions = send(batch.positions[:, slots], batch.device)
+                    near = positions[:, None] > positions.gather(1, own)[..., None] - width
+                    visible &= near | (positions[:, None] < sinks)
+            self._visible[window, streaming] = visible
+        return self._visible[window, streaming]

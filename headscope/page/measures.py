@@ -98,7 +98,8 @@ def added(result: Result, label: str) -> list[dict[str, Any]]:
     name = f"{label}: {result.run['command']}, {options['metric']}"
     if "exact" in rows and not rows["exact"].all():
         name += " (estimated)" if not rows["exact"].any() else " (estimated; the top ones exact)"
-    keys = [key for key in ("site", "position") if key in rows]
+    rows = rows.assign(scale=rows["scale"].map("× {:g}".format)) if "scale" in rows else rows
+    keys = [key for key in ("site", "position", "scale") if key in rows]
     if "position" in rows and rows["position"].nunique() > _MOST_POSITIONS:
         keys.remove("position")
         rows = rows.sort_values("effect", key=abs, ascending=False)

@@ -17,7 +17,18 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _EDGE = ("sender", "receiver")
-_KEYS = ("component", "node", "layer", "head", "site", "position", "into", "removed", *_EDGE)
+_KEYS = (
+    "component",
+    "node",
+    "layer",
+    "head",
+    "site",
+    "position",
+    "scale",
+    "into",
+    "removed",
+    *_EDGE,
+)
 _DRAWN = 24
 
 
@@ -26,7 +37,11 @@ def _full_names(rows: pd.DataFrame) -> list[str]:
         return [*map(" → ".join, rows[[*_EDGE]].to_numpy())]
     if "component" in rows or "removed" in rows:
         return [*map(str, rows["component" if "component" in rows else "removed"])]
-    more = rows[[key for key in ("site", "position", "into") if key in rows]].astype(str).to_numpy()
+    more = (
+        rows[[key for key in ("site", "position", "scale", "into") if key in rows]]
+        .astype(str)
+        .to_numpy()
+    )
     return [" ".join([name, *words]) for name, words in zip(row_names(rows), more, strict=True)]
 
 

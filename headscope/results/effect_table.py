@@ -54,6 +54,8 @@ def effect_table(
         columns["<site"] = rows["site"].tolist()
     if "position" in rows:
         columns["<position"] = [str(position) for position in rows["position"]]
+    if "scale" in rows:
+        columns["scale"] = [f"{factor:g}" for factor in rows["scale"]]
     columns |= {
         "effect": [number(value, digits, "+") for value in rows["effect"]],
         "< ": [_HOLDS_ZERO * holds for holds in _holds_zero(rows)],

@@ -1,6 +1,7 @@
 """The result of editing nodes: of `ablate` and of `patch`."""
 
 import math
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import pandas as pd
@@ -8,6 +9,8 @@ import pandas as pd
 from headscope.data.examples import counted
 from headscope.engine.metrics import METRICS
 from headscope.errors import HeadscopeError
+from headscope.model.devices import in_units
+from headscope.model.rows import SINKS
 from headscope.results import node_grids
 from headscope.results.base import Result
 from headscope.results.effect_table import (
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_BARS = 24
+QUIET_KL = 0.001  # in nats: below this, a window hardly changes what a head does
 
 
 class Effects(Result):
@@ -53,6 +57,12 @@ class Effects(Result):
         estimated = " (estimated)" if options.get("estimate") else ""
         if self.run["command"] == "ablate":
             how = "" if members else ", one at a time"
+            if options.get("scale"):
+                return f"Scaling {what}{how}"
+            if window := options.get("window"):
+                return (
+                    f"{what} with only the first {SINKS} and latest {window} tokens{how}{estimated}"
+                )
             return f"{options['method'].capitalize()} ablation of {what}{how}{estimated}"
         if options["to"]:
             targets = "the logits" if options["to"] == "logits" else options["to"]
@@ -94,13 +104,40 @@ class Effects(Result):
                 else "no share is given: the gap between the two prompts cannot be told from zero"
             )
         sheet.notes += interval_notes(shown) + self._estimate_notes() + self._more(len(shown))
+        sheet.verdict = " ".join(filter(None, [sheet.verdict, *self._cache_savings()]))
         return sheet
+
+    def _cache_savings(self) -> list[str]:
+        """Under `--method window`."""
+
+        def share(saving: Mapping[str, int]) -> str:
+            text = f"{saving['saved_bytes'] / saving['bytes']:.1%} of the KV cache"
+            if saving["windowed_kv_heads"] == saving["heads"]:
+                return text
+            whole = counted(saving["windowed_kv_heads"], "whole key/value group")
+            return f"{text} (they make {whole}, and only those shrink)"
+
+        savings = self.run.get("kv_cache", {})
+        if not (chosen := savings.get("chosen")):
+            return []
+        sizes = " of ".join(in_units(chosen[name]) for name in ("saved_bytes", "bytes"))
+        sentences = [
+            f"At {chosen['tokens']:,} tokens, a window on {counted(chosen['heads'], 'head')} would "
+            f"save {share(chosen)}: {sizes}."
+        ]
+        if (quiet := savings.get("quiet")) and quiet["heads"] and chosen["heads"] > 1:
+            sentences.append(
+                f"The {quiet['heads']} with kl under {QUIET_KL} would save {share(quiet)}; effects "
+                "do not add up, so test those with --together."
+            )
+        return sentences
 
     def _keep_note(self, members: str) -> list[str]:
         """Ablating most heads is meant as a test of the others, where less effect is better."""
         heads = {name.partition("@")[0] for name in self.df[members][0] if name[0].isdigit()}
         left = self.run["model"]["heads"] - len(heads)
-        if self.run["command"] != "ablate" or not 0 < left < len(heads):
+        can_keep = self.run["command"] == "ablate" and not self.run["options"].get("window")
+        if not can_keep or not 0 < left < len(heads):
             return []
         return [
             f"a small effect speaks for the {counted(left, 'head')} left; --keep asks directly "

@@ -10,6 +10,7 @@ from headscope.results.changes import Changes
 from headscope.results.circuits import Circuits, Composition
 from headscope.results.comparison import Comparison
 from headscope.results.detection import Detection
+from headscope.results.doses import Doses
 from headscope.results.effects import Effects
 from headscope.results.forecast import Forecast
 from headscope.results.generation import Generation
@@ -52,5 +53,7 @@ def read_file(path: Path, parquet: bytes | None = None) -> Result:
         return Changes(*contents)
     if command == "detect" and "answers" in contents.tables:
         return Retrieval(*contents)
+    if command == "ablate" and "scale" in contents.rows:
+        return Doses(*contents)
     is_composition = command == "circuits" and "into" in contents.rows
     return (Composition if is_composition else _BY_COMMAND[command])(*contents)
