@@ -4,6 +4,7 @@ python analyses/scaling.py context    # SmolLM2 on one window of up to 8,192 tok
 python analyses/scaling.py tokens     # 1 and 10 million tokens through a very small model
 python analyses/scaling.py loading    # what loading adds to a process
 python analyses/scaling.py ray        # two one-thread workers against one
+python analyses/scaling.py keep       # ablate --keep with 10 controls, in passes over the examples
 """
 
 import argparse
@@ -137,16 +138,48 @@ def ray(args: argparse.Namespace) -> None:
     print_table(["one worker", "two", "speed-up", "largest difference"], [row])
 
 
+def _keep(name: str, count: int, members: bool, heads: str | None) -> list[str]:
+    from ioi_circuit import CIRCUIT
+
+    import headscope as hs
+    from headscope.engine.batching import Budget
+    from headscope.engine.metrics import METRICS
+    from headscope.engine.sweep import measure
+
+    model, task = hs.load(name, device="cpu"), hs.tasks.ioi(count)
+    examples, budget = task.examples(model.tokenizer).items, Budget.of(model.network)
+    measure(model.network, examples[:8], METRICS["logit-diff"], budget)  # to warm up
+    start = time.perf_counter()
+    measure(model.network, examples, METRICS["logit-diff"], budget)
+    middle = time.perf_counter()
+    hs.ablate(model, task, keep=heads or CIRCUIT, members=members)
+    seconds = time.perf_counter() - middle
+    passes = seconds / (middle - start)
+    return [f"{seconds:.0f} s", f"{passes:.1f}", f"{peak_memory('cpu') / 1e9:.2f}"]
+
+
+def keep(args: argparse.Namespace) -> None:
+    sizes, name = args.sizes or [48, 192], args.model or "gpt2"
+    cases = [*((count, False) for count in sizes), (sizes[0], True)]
+    rows = [
+        [count, "yes" if members else "no", *isolated(_keep, name, count, members, args.heads)]
+        for count, members in cases
+    ]
+    print_table(["prompts", "members", "time", "in unedited passes", "peak GB"], rows)
+
+
 def main() -> None:
-    studies = {study.__name__: study for study in (context, tokens, loading, ray)}
+    studies = {study.__name__: study for study in (context, tokens, loading, ray, keep)}
     options = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     options.add_argument("study", choices=list(studies))
     options.add_argument("--model")
-    options.add_argument("--sizes", type=int, nargs="+", help="in tokens")
+    options.add_argument("--sizes", type=int, nargs="+", help="in tokens; for keep, in prompts")
     options.add_argument("--layer", help="for detect and ray; default: all")
-    options.add_argument("--heads", help="to ablate; default: 29.0 for context, 0.0 for tokens")
+    options.add_argument(
+        "--heads", help="to keep, or to ablate; default: 29.0 for context, 0.0 for tokens"
+    )
     args = options.parse_args()
     studies[args.study](args)
 

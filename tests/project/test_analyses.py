@@ -39,6 +39,14 @@ def test_ioi_finds_the_paper_s_heads(tmp_path):
 
 
 @pytest.mark.real
+def test_the_paper_s_circuit_suffices():
+    output = run("ioi_circuit.py", "--n", 4)
+    kept = {row[0]: int(row[1].partition("%")[0]) for row in rows_of(output)}
+    assert kept["as in the paper"] > 60 > kept["means pooled over positions"]
+    assert "none of 10 did as well" in " ".join(output.split())
+
+
+@pytest.mark.real
 def test_greater_than_finds_the_paper_s_heads():
     table = run("greater_than.py", "--n", 8)
     assert all(f" {head} " in ours(table, "on the path") for head in ("7.10", "8.11", "9.1"))
@@ -108,13 +116,22 @@ def test_scaling(folder, study):
     assert 0 < float(row[2]) < 3
 
 
+def outputs_of(name):
+    notebook = nbformat.read(ANALYSES / name, 4)
+    nbclient.execute(notebook, timeout=600)
+    return [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())]
+
+
+@pytest.mark.real
+def test_the_ioi_notebook_finds_the_circuit():
+    texts = [" ".join(output.get("text/plain", "").split()) for output in outputs_of("ioi.ipynb")]
+    assert any(text.startswith("(['9.9', '9.6'") and "['10.7', '11.10']" in text for text in texts)
+    assert any("These 26 heads keep" in text and "none of 10 did" in text for text in texts)
+
+
 @pytest.mark.real
 def test_the_tour_notebook_runs_and_shows_its_results():
-    notebook = nbformat.read(ANALYSES / "tour.ipynb", 4)
-    nbclient.execute(notebook, timeout=600)
-    outputs = [
-        output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())
-    ]
+    outputs = outputs_of("tour.ipynb")
     assert any("<iframe" in output.get("text/html", "") for output in outputs)
     assert any(output.get("text/plain", "").startswith("['4.11'") for output in outputs)
     assert any("image/png" in output for output in outputs)
