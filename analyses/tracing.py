@@ -59,7 +59,9 @@ def main() -> None:
             if args.figure and (name, method) == ("ioi", "eap-ig"):
                 result.save(args.figure)
         labels = [*PUBLISHED[name], "other heads", "faithfulness", "KL"]
-        print_table([f"{name}, {args.edges} edges", *args.methods], zip(labels, *columns, strict=True))
+        print_table(
+            [f"{name}, {args.edges} edges", *args.methods], zip(labels, *columns, strict=True)
+        )
         print()
 
 

@@ -143,7 +143,7 @@ def trace(
         rows = pd.DataFrame({"sender": senders, "receiver": receivers, "effect": effects})
         rows = rows.assign(in_circuit=ranking.places < size, score=ranking.scores)
         run["notes"] = [*notes, *proof.notes]
-        heads = [Node.of(head) for head in model.select(layers)]
+        heads = [Node.of(head) for head in model.heads if head in graph.senders]
         # A cluster's driver may be too small to run the model.
         run["roles"] = {} if loop.runner else main_roles(model, heads, request.progress)
         result = Trace(run, float(proof.gap["whole"].iloc[0]), rows, tables)

@@ -37,9 +37,8 @@ class Pairs:
         for stage in graph.stages:
             places |= {(stage.layers.start, "resid"), (stage.layers.stop, "resid")}
             places |= {(stage.layers.start, site) for site in _SITES.get(stage.kind, ())}
-        source, first_change, final = Corrupt().supply(
-            worker, range(len(examples)), layout.rows, keys | places
-        )
+        supply = Corrupt().supply(worker, range(len(examples)), layout.rows, keys | places)
+        source, first_change, final = supply.source, supply.first_change, supply.final
         assert source is not None
         assert final is not None
         changed = batch.real & (batch.slots >= np.reshape(first_change, (-1, 1)))
