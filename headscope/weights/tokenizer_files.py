@@ -35,8 +35,11 @@ def read_tokenizer(source: str | os.PathLike[str]) -> Any:
     try:
         backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises bare Exceptions
+        cause = first_line(error)
+        if _is_sentencepiece_alone(folder) and "tiktoken" in cause:  # which transformers tries last
+            cause = "tokenizer.model is no SentencePiece model, or protobuf is not installed"
         raise HeadscopeError(
-            f"cannot read the tokenizer of {source} ({first_line(error)}); get its files again"
+            f"cannot read the tokenizer of {source} ({cause}); get its files again"
         ) from error
     # Given files of another kind than it expects, transformers builds an empty one.
     if len(backend) <= len(set(backend.all_special_ids)):
