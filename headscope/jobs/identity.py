@@ -67,6 +67,9 @@ def identity_of(
         for block in model.network.blocks
     ]
     maths = [settings, model.network.logit_cap, getattr(model.config, "rope_parameters", None)]
+    if model.config.model_type in ("olmo2", "olmo3", "phi3", "smollm3"):  # others keep their hash
+        turns = (block.attention.rotary for block in model.network.blocks)
+        maths += [model.network.final_norm.eps, [rotary and rotary.factor for rotary in turns]]
     data = {"data": "the data", "reference": "--reference", "held_out": "the held-out data"}
     has_positions = any(map(run["options"].get, ("position", "by_position", "nodes", "keep")))
     return {
