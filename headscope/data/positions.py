@@ -17,7 +17,7 @@ from headscope.data.examples import Example, quoted
 from headscope.data.tokenizer import Tokenizer
 from headscope.errors import HeadscopeError, warn
 
-_NUMBER = re.compile(r"-?[0-9]{1,9}")
+_NUMBER = re.compile(r"-?[0-9]{1,9}(?:\.0+)?")  # pandas writes many whole numbers as floats
 # Not those of scripts that are written without spaces between words.
 _LETTER = r"[^\W\u0e00-\u0eff\u2e80-\U0010ffff]"
 
@@ -54,7 +54,7 @@ class _Prompt(NamedTuple):
         )
 
     def has_slot(self, number: str) -> bool:
-        return -len(self.example.tokens) <= int(number) < len(self.example.tokens)
+        return -len(self.example.tokens) <= float(number) < len(self.example.tokens)
 
     def by_number(self, number: str, field: str) -> int:
         length = len(self.example.tokens)
@@ -63,7 +63,7 @@ class _Prompt(NamedTuple):
                 f"{field} in {self.example.origin} is {number}, and that prompt has positions 0 "
                 f"to {length - 1}, or -{length} to -1; count tokens, or give a piece of the prompt"
             )
-        return int(number) % length
+        return int(float(number)) % length
 
 
 def _slots(field: str, cells: Sequence[str], prompts: Sequence[_Prompt]) -> list[int]:

@@ -77,8 +77,7 @@ class Effects(Result):
         if members := set_column(self.df):
             names, shown = beside_controls(self.df, self.controls)
             sheet.tables.append(effect_table(f"<{members}", names, shown))
-            sheet.notes.append(control_verdict(self.df, self.controls))
-            sheet.notes += self._keep_note(members)
+            sheet.notes.append(self._against_controls(members))
         else:
             shown = self.ranked().head(rows)
             names, roles = row_names(shown), self.run.get("roles")
@@ -132,17 +131,19 @@ class Effects(Result):
             )
         return sentences
 
-    def _keep_note(self, members: str) -> list[str]:
+    def _against_controls(self, members: str) -> str:
         """Ablating most heads is meant as a test of the others, where less effect is better."""
         heads = {name.partition("@")[0] for name in self.df[members][0] if name[0].isdigit()}
         left = self.run["model"]["heads"] - len(heads)
         can_keep = self.run["command"] == "ablate" and not self.run["options"].get("window")
-        if not can_keep or not 0 < left < len(heads):
-            return []
-        return [
-            f"a small effect speaks for the {counted(left, 'head')} left; --keep asks directly "
-            "whether they suffice"
-        ]
+        sizes = self.controls["effect"].dropna().abs() if len(self.controls) else ()
+        if not (can_keep and 0 < left < len(heads) and len(self.df) == 1 and len(sizes)):
+            return control_verdict(self.df, self.controls)
+        beaten = sum(size > abs(self.df["effect"][0]) for size in sizes)
+        return (
+            f"the set left, of {counted(left, 'head')}, stays nearer the baseline than {beaten} of "
+            f"{len(sizes)} random sets; --keep asks directly whether it suffices"
+        )
 
     def _precision(self) -> list[tuple[str, str]]:
         used, asked = self.run.get("precision"), self.run["options"].get("precision")

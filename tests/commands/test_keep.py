@@ -288,7 +288,8 @@ def test_a_pooled_mean_over_many_heads_of_templates_warns(model):
     with pytest.warns(hs.HeadscopeWarning, match="--mean-by position"):
         warned = hs.ablate(model, PAIRS, **options)
     assert_frame_equal(warned.df, hs.ablate(model, PAIRS, mean_by="pooled", **options).df)
-    assert "--keep asks directly" in repr(warned)
+    beaten = int(abs(warned.controls["effect"][0]) > abs(warned.df["effect"][0]))
+    assert f"4 heads, stays nearer the baseline than {beaten} of 1 random" in repr(warned)
     hs.ablate(model, hs.tasks.induction(4, length=8), **options)
     hs.ablate(model, tokens=64, context=16, **options)
 

@@ -49,7 +49,7 @@ def test_a_piece_names_its_last_token_at_its_last_occurrence(model, tmp_path, su
     ("prompt", "cell", "expected"),
     [
         ("a of the in", 2, "a of"),
-        ("a of the in", "2", "a of"),
+        ("a of the in", "2.0", "a of"),
         ("a of the in", -2.0, "a of the"),
         ("from 1732 to the", 1732, "from 1732"),
         ("café 猫が好き猫 and", "猫", "café 猫が好き猫"),
