@@ -42,7 +42,7 @@ def main() -> None:
         "one donor in place of the mean": {"method": "resample"},
         "means pooled over positions": {"mean_by": "pooled"},
     }
-    usual = {"data": task, "keep": CIRCUIT, "controls": 0, "members": False}
+    usual: dict[str, Any] = {"data": task, "keep": CIRCUIT, "controls": 0, "members": False}
     results = {"as in the paper": paper_s_way}
     results |= {name: hs.ablate(model, **usual | options) for name, options in others.items()}
 

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+import warnings
 from unittest import mock
 
 import psutil
@@ -52,6 +53,9 @@ def test_results_equal_those_of_one_process(nodes, model, tmp_path):
     assert_same(RUNS["verify"](model, resume=tmp_path), result)
     assert_same(RUNS["nodes"](model, **options), RUNS["nodes"](model), 1e-5)
     assert_same(hs.patch(model, n=4, **options), hs.patch(model, n=4, batch_size=2), 1e-5)
+    keeping = {"keep": "0.1@S2,2.0@END", "task": "ioi", "n": 4, "metric": "loss", "controls": 2}
+    with warnings.catch_warnings(action="ignore", category=hs.HeadscopeWarning):
+        assert_same(hs.ablate(model, **keeping, **options), hs.ablate(model, **keeping), 1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:.*within their noise")
