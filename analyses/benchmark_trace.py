@@ -9,7 +9,8 @@ an environment that has it:
     pip install auto-circuit==1.0.1 transformer-lens==2.15.4 transformers==4.51.3
     pip install transformer-lens==4.5.0
 
-Every contender runs in a process of its own. Loading and building the graph are not timed.
+Every contender runs on one thread in a process of its own, and its CPU time is taken. Loading
+and building the graph are not timed.
 auto-circuit gets all pairs in one batch, with its cache for their common start. TransformerLens
 takes a pair at a time and has no integration, so it is timed on one pair, and scaled.
 """
@@ -33,9 +34,9 @@ Report = dict[str, Any]  # seconds by method, and effects by "sender receiver"
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:
-    start = time.perf_counter()
+    start = time.process_time()
     outcome = work()
-    return time.perf_counter() - start, outcome
+    return time.process_time() - start, outcome
 
 
 def headscope(pairs: Pairs) -> Report:
@@ -59,7 +60,8 @@ def headscope(pairs: Pairs) -> Report:
         return dict(zip(map(" ".join, zip(*graph.names(), strict=True)), effects, strict=True))
 
     at_corrupt = score(1, (0.0,))  # where TransformerLens takes its gradient
-    (one, effects), (five, _) = (timed(lambda x=x: score(len(pairs), x)) for x in POINTS.values())  # type: ignore[misc]
+    one, effects = timed(lambda: score(len(pairs), POINTS["eap"]))
+    five, _ = timed(lambda: score(len(pairs), POINTS["eap-ig"]))
     return {"seconds": [one, five], "effects": effects, "at_corrupt": at_corrupt}
 
 
@@ -170,6 +172,7 @@ def main() -> None:
     parser.add_argument("--contender", choices=CONTENDERS, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.contender:
+        torch.set_num_threads(1)
         report = CONTENDERS[args.contender](json.load(sys.stdin))
         peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
         print(json.dumps({**report, "peak": peak}))
@@ -178,10 +181,14 @@ def main() -> None:
 
     pairs = read_pairs(args.prompts, args.n)
     pythons = {name: getattr(args, name, sys.executable) for name in CONTENDERS}
-    reports = {name: run(python, name, pairs) for name, python in pythons.items() if python}
-    print(f"{len(pairs)} pairs, {torch.get_num_threads()} threads")
-    header = ["", "one gradient", "five gradients", "peak memory", "largest gap in an effect"]
-    print_table(header, [row(name, x, reports["headscope"]) for name, x in reports.items()])
+    ours = run(sys.executable, "headscope", pairs)
+    reports = (
+        (name, ours if name == "headscope" else run(python, name, pairs))
+        for name, python in pythons.items()
+        if python
+    )
+    header = ["one gradient", "five gradients", "peak memory", "largest gap in an effect"]
+    print_table([f"{len(pairs)} pairs", *header], (row(name, x, ours) for name, x in reports))
 
 
 if __name__ == "__main__":
