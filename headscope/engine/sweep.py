@@ -142,7 +142,10 @@ def _check_same_metric(
         lambda name: replace(make(name), variants=np.arange(0), method=exactly),
     )
     shape = len(experiment.variants), len(experiment.examples)
-    then, now = (Sums.of(units, *shape).baseline for units in (stored, unedited))
+    check_same_values(loop, *(Sums.of(units, *shape).baseline for units in (stored, unedited)))
+
+
+def check_same_values(loop: Loop, then: Floats, now: Floats) -> None:
     # Another device rounds otherwise.
     slack = 1e-3 if loop.worker.network.embedding.dtype == torch.float32 else 0.1
     if (differs := ~np.isclose(now, then, slack, slack * np.abs(then).mean())).any():

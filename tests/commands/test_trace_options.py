@@ -140,6 +140,30 @@ def test_a_stopped_run_goes_on(model, tmp_path, stop_after):  # noqa: F811
         hs.trace(model, MANY[:12], **options, eval_prompts=MANY[12:], resume=tmp_path / "b")
 
 
+def test_a_metric_that_reads_something_else_now_is_refused(model, tmp_path):
+    file = tmp_path / "token"
+
+    def metric(logits, tokens):
+        return logits[-1, int(file.read_text()) if tokens[-1] != first[-1] else 0]
+
+    pairs, first = pd.concat([PAIRS[:1], MANY[:8]]), model.run(PAIRS["prompt"][0]).tokens
+    options = {"metric": metric, "edges": 3, "controls": 0, "resume": tmp_path / "run"}
+    file.write_text("5")
+    hs.trace(model, pairs[:5], eval_prompts=pairs[5:], **options)
+    file.write_text("6")
+    with pytest.raises(hs.HeadscopeError, match="the metric's value on example"):
+        hs.trace(model, pairs[:5], eval_prompts=pairs[5:], **options)
+
+
+def test_half_precision_and_prompts_without_answers(theirs, model, tokenizer):
+    rough = hs.load(theirs, tokenizer=tokenizer, device="cpu", dtype="bfloat16")
+    options = {"method": "learn", "steps": 2, "edges": 9, "controls": 0}
+    ours, exact = (hs.trace(m, MANY[["prompt", "corrupt"]][:8], **options) for m in (rough, model))
+    assert exact.run["options"]["metric"] == "loss"
+    assert ours.df["effect"].corr(exact.df["effect"]) > 0.99
+    assert exact.tables["curve"]["faithfulness"].iloc[-1] == pytest.approx(1, abs=1e-3)
+
+
 def test_a_dry_run_and_the_notice_before_a_run(cli, folder, tmp_path):
     MANY.to_csv(file := tmp_path / "pairs.csv", index=False)
     assert (
@@ -165,8 +189,8 @@ def test_shards_shrink_to_fit_and_what_cannot_is_refused(model, traced, monkeypa
             hs.trace(model, MANY)
 
 
-def test_it_runs_where_gradients_are_switched_off(model):
-    with torch.inference_mode():
+def test_it_runs_without_gradients_and_makes_nothing_on_the_default_device(model):
+    with torch.inference_mode(), torch.device("meta"):
         assert len(hs.trace(model, MANY[:8], method="learn", steps=2, edges=4).circuit) == 4
 
 

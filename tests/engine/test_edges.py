@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from test_devices import OneDevice, on_meta
 from test_trace import PAIRS
 from tiny import random_model
 
@@ -65,6 +66,19 @@ def test_on_views_the_ends_are_plain_runs_and_effects_are_slopes(kind, view, tok
         effects = shard_effects(worker, pairs, METRICS["logit-diff"], [1.0])
         assert effects.abs().max() > 0.01
         torch.testing.assert_close(effects, -torch.autograd.grad(total, mask)[0], atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "olmo3"])
+def test_edges_stay_on_the_device_and_never_read_from_it(kind, tokenizer):
+    model = hs.load(random_model(kind), tokenizer=tokenizer, device="cpu").scaled(
+        "resid1=2,attn2=3"
+    )
+    with OneDevice():
+        graph, worker, pairs = prepared(replace(model, network=on_meta(model.network)), [0, 2])
+        assert shard_effects(worker, pairs, METRICS["logit-diff"], [0.0, 0.5]).is_meta
+        mask = torch.ones(len(graph), device="meta", requires_grad=True)
+        states = run_circuit(pairs, wire(graph, np.ones(len(graph), bool)), mask)
+        assert torch.autograd.grad(pairs.kl_from_clean()(states), mask)[0].is_meta
 
 
 @pytest.fixture(scope="module", params=["gpt2", "gemma2"])

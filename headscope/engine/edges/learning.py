@@ -24,7 +24,7 @@ from headscope.engine.layout import fed_length
 from headscope.engine.loop import Arrays, Loop, Plan, Worker
 from headscope.engine.metrics import Metric
 from headscope.engine.progress import OnProgress, silent, staged
-from headscope.model.devices import send
+from headscope.model.devices import naming_out_of_memory, send
 from headscope.model.rows import Ints
 
 STEPS, PAIRS_PER_STEP = 400, 4
@@ -122,6 +122,7 @@ class Round:
         return [(pairs, kl_of) for pairs, kl_of in batches if pairs.scored.count]
 
     @torch.no_grad()
+    @naming_out_of_memory("out of memory while learning; use --batch-size 1, --layer or eap-ig")
     def __call__(self, worker: Worker, on_progress: OnProgress) -> Arrays:
         network, graph = worker.network, self.lesson.graph
         support = graph.working(np.isin(np.arange(len(graph)), self.candidates))

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,10 +17,11 @@ from headscope.engine.edges.pairs import Pairs
 from headscope.engine.edges.scores import not_finite
 from headscope.engine.intervals import Floats
 from headscope.engine.layout import fed_length
-from headscope.engine.loop import Arrays, Loop, Worker, digest
+from headscope.engine.loop import Arrays, Loop, Sink, Worker, digest
 from headscope.engine.metrics import Metric
 from headscope.engine.progress import OnProgress, silent
 from headscope.engine.scoring import Scorer
+from headscope.engine.sweep import check_same_values
 from headscope.model.devices import fetch, send
 from headscope.model.rows import Bools
 
@@ -82,7 +83,12 @@ class Bench:
 
     def start(self, on_progress: OnProgress = silent) -> None:
         """Run the clean and the corrupt prompts."""
+        is_resumed = self.loop.sink.get(f"{_stage({})}-0") is not None
         self._run({}, on_progress)
+        if is_resumed and self.metric.reads_logits:  # a user's function may read anything
+            fresh = Bench(replace(self.loop, sink=Sink()), self.graph, self.examples, self.metric)
+            fresh.start()
+            check_same_values(self.loop, self.whole.values, fresh.whole.values)
         self._outcomes[_name(np.packbits(np.zeros(len(self.graph), bool)))] = self.empty
 
     def measure(self, circuits: Iterable[Bools], on_progress: OnProgress = silent) -> list[Outcome]:
@@ -96,9 +102,7 @@ class Bench:
 
     def _run(self, circuits: dict[str, NDArray[np.uint8]], on_progress: OnProgress) -> None:
         shards = self.loop.plan.shards([fed_length(e, self.metric) for e in self.examples])
-        # Named after its circuits, so that a resumed run can never take another's numbers.
-        stage = f"circuits{digest([*circuits])[:16]}"
-        by_name = {f"{stage}-{number}": shard for number, shard in enumerate(shards)}
+        by_name = {f"{_stage(circuits)}-{number}": shard for number, shard in enumerate(shards)}
 
         def make(name: str) -> CircuitUnit:
             examples = [self.examples[index] for index in by_name[name]]
@@ -115,6 +119,11 @@ class Bench:
         self._outcomes |= zip(circuits, outcomes, strict=True)
         if not circuits:
             self.whole, self.empty, self.weights = whole, empty, Outcome(*weights)
+
+
+def _stage(circuits: Iterable[str]) -> str:
+    """Units are named after their circuits, so a resumed run can never take another's numbers."""
+    return f"circuits{digest([*circuits])[:16]}"
 
 
 def _name(bits: NDArray[np.uint8]) -> str:
