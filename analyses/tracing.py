@@ -4,6 +4,8 @@ python analyses/tracing.py --figure docs/figures/trace.png
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
 
 from greater_than import PAPER_HEADS
 from ioi import NAME_MOVERS, NEGATIVE_MOVERS, S_INHIBITION
@@ -43,17 +45,21 @@ def cells(result: Trace, published: Mapping[str, Sequence[str]]) -> list[str]:
 
 
 def main() -> None:
-    options = parser(__doc__, n=48)
+    options = parser(__doc__, n=32)
     options.add_argument("--edges", type=int, default=200)
     options.add_argument("--tasks", nargs="+", choices=PUBLISHED, default=[*PUBLISHED])
     options.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
-    options.add_argument("--steps", type=int, default=160, help="of learn")
+    options.add_argument("--steps", type=int, default=80, help="of learn")
     args, model = options.parse_args(), hs.load("gpt2")
     for name in args.tasks:
-        task, columns = hs.tasks.BY_NAME[name](args.n, seed=args.seed), []
+        # As in the paper, IOI's corrupt prompts have three new names.
+        make = partial(hs.tasks.ioi, corrupt="all") if name == "ioi" else hs.tasks.greater_than
+        task, others = make(args.n, seed=args.seed), make(args.n // 2, seed=args.seed + 1)
+        settings: dict[str, Any] = {"eval_prompts": others, "edges": args.edges, "controls": 0}
+        columns = []
         for method in args.methods:
             steps = args.steps if method == "learn" else None
-            result = hs.trace(model, task, method=method, edges=args.edges, steps=steps, controls=0)
+            result = hs.trace(model, task, method=method, steps=steps, **settings)
             assert isinstance(result, Trace)
             columns.append(cells(result, PUBLISHED[name]))
             if args.figure and (name, method) == ("ioi", "eap-ig"):
