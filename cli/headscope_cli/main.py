@@ -21,7 +21,6 @@ from headscope_cli.options import (
     Model,
     Nodes,
     Reference,
-    Resume,
     edits,
     loading,
     long_runs,
@@ -31,6 +30,7 @@ from headscope_cli.options import (
     sharing,
     with_ray_address,
 )
+from headscope_cli.prune import prune
 from headscope_cli.running import run as _run
 from headscope_cli.running import say
 from headscope_cli.trace import trace
@@ -210,55 +210,9 @@ def circuits(
     _run(hs.circuits, model, options, embedding=embedding, distance=distance, **own)
 
 
-@app.command(epilog="Example: headscope prune gpt2 --remove 50% --text corpus.txt --save small/")
-@sharing(selection, data, loading, output)
-def prune(
-    model: Model,
-    remove: Annotated[str | None, optional("72|50%", "How many of the chosen heads go.")] = None,
-    max_effect: Annotated[
-        float | None, optional("X", "Stop before the held-out metric worsens by more than this.")
-    ] = None,
-    method: Annotated[
-        str,
-        Option(metavar="NAME", help="How to choose: unique, michel, gates, ablation or random."),
-    ] = "unique",
-    repair: Annotated[
-        str | None, optional("NAME", "none, mean or refit. Default: refit; mean for a task.")
-    ] = None,
-    mean_by: MeanBy = None,
-    reference: Reference = None,
-    metric: Annotated[
-        str | None, optional("NAME", "loss, logit-diff, prob-diff or accuracy.")
-    ] = None,
-    eval_text: Annotated[
-        str | None, optional("FILE", "Held-out data. Default: a part of the data, set aside.")
-    ] = None,
-    eval_tokens: Annotated[
-        str | None, optional("N|all", "How much held-out text to use. Default: 4096.")
-    ] = None,
-    step: Annotated[int | None, optional("N", "Heads per step. Default: a twelfth of all.")] = None,
-    controls: Annotated[int, Option(metavar="N", help="Random orders to compare with.")] = 1,
-    groups: Annotated[
-        bool, Option("--groups", help="Remove whole key/value groups, to shrink the KV cache.")
-    ] = False,
-    save: Annotated[str | None, optional("DIR", "Write the pruned model here.")] = None,
-    dense: Annotated[
-        bool, Option("--dense", help="Save an ordinary checkpoint, with zeros for the heads.")
-    ] = False,
-    force: Annotated[bool, Option("--force", help="Replace a model in that folder.")] = False,
-    resume: Resume = None,
-    **options: Any,
-) -> None:
-    """Remove the heads that matter least, and save a smaller model.
-
-    With no data option, it runs on a bundled sample of text. With --task or --prompts, it finds a
-    small set of heads that keeps the behaviour.
-    """
-    options |= {"remove": remove, "max_effect": max_effect, "step": step, "groups": groups}
-    options |= {"eval_text": eval_text, "eval_tokens": eval_tokens, "controls": controls}
-    options |= {"save": save, "dense": dense, "force": force, "resume": resume}
-    options |= {"mean_by": mean_by, "reference": reference}
-    _run(hs.prune, model, options, method=method, repair=repair, metric=metric)
+app.command(epilog="Example: headscope prune gpt2 --remove 50% --text corpus.txt --save small/")(
+    prune
+)
 
 
 @app.command(epilog='Example: headscope report gpt2 --prompt "one two one two" --out heads.html')

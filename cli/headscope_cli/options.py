@@ -77,6 +77,9 @@ def edits(
 
 
 Resume = Annotated[str | None, optional("DIR", "Keep finished work here, and go on from it.")]
+DryRun = Annotated[
+    bool, Option("--dry-run", help="Print the work, its memory and its time, and stop.")
+]
 
 
 def long_runs(
@@ -87,9 +90,7 @@ def long_runs(
     workers: Annotated[
         int | None, optional("N", "How many Ray workers. Default: every GPU, else the cores.")
     ] = None,
-    dry_run: Annotated[
-        bool, Option("--dry-run", help="Print the work, its memory and its time, and stop.")
-    ] = False,
+    dry_run: DryRun = False,
 ) -> None: ...
 
 

@@ -4,7 +4,10 @@ import hashlib
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, overload
+
+if TYPE_CHECKING:
+    from headscope.data.text import Stretch
 
 Tokens: TypeAlias = tuple[int, ...]
 T = TypeVar("T")
@@ -55,6 +58,7 @@ class Examples:
     notes: Sequence[str] = ()
     # The examples at `tried_places`, as each other value of --answers would read them.
     respelled: Mapping[str, Sequence[Example]] = field(default_factory=dict)
+    stretch: "Stretch | None" = None  # of running text, that these windows were spread over
 
     def __len__(self) -> int:
         return len(self.items)

@@ -1,7 +1,10 @@
 """Running text, cut into windows."""
 
 import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +26,28 @@ SAMPLED_ABOVE = 8 << 20  # bytes of text: more is tokenized only where windows a
 _BYTES_PER_TOKEN = 16  # read per wanted token; prose needs about 4
 
 
+@dataclass(frozen=True)
+class Stretch:
+    """A run of a corpus's tokens, to be cut again at other lengths."""
+
+    read: Callable[[Sequence[range]], list[Tokens]]  # of a sampled corpus, from near those places
+    starts: Sequence[int]  # of the windows that were first cut from it
+    stop: int
+
+    def divided(self, windows: int) -> tuple["Stretch", "Stretch"]:
+        """Before and after its first so many windows."""
+        before = replace(self, starts=self.starts[:windows], stop=self.starts[windows])
+        return before, replace(self, starts=self.starts[windows:])
+
+    def passages(self, length: int, tokens: int | None = None) -> list[Tokens]:
+        """Evenly spread, and without start tokens. By default they cover the whole stretch."""
+        every = range(self.starts[0], self.stop, length)
+        count = len(every) if tokens is None else min(len(every), math.ceil(tokens / length))
+        starts = (every[index * len(every) // count] for index in range(count))
+        spans = [range(start, min(start + length, self.stop)) for start in starts]
+        return [passage for passage in self.read(spans) if passage]
+
+
 def text_windows(
     corpus: Corpus | Path,
     tokenizer: Tokenizer,
@@ -42,14 +67,16 @@ def text_windows(
         corpus, max(SAMPLED_ABOVE, wanted * span * _BYTES_PER_TOKEN)
     )
     if sampled and wanted is not None:
-        pieces, total = _sample(corpus, tokenizer, wanted, span)
+        pieces, total = _sample(corpus, tokenizer, wanted, range(wanted), span)
         piece, count = pieces.__getitem__, len(pieces)
+        starts, read = range(total), partial(_sampled_passages, corpus, tokenizer, total)
     else:
         file = _all_tokens(corpus, tokenizer, bos)
         total = file.size
         # Without a start token, a lone last token has nothing before it to be predicted from.
         starts = range(0, total - (not opening), span)
         count = len(starts) if wanted is None else min(wanted, len(starts))
+        read = partial(_passages, file)
 
         def piece(index: int, /) -> Tokens:  # type: ignore[misc]
             return file.read(starts[index * len(starts) // count], span)
@@ -58,7 +85,8 @@ def text_windows(
     usable = np.flatnonzero(lengths > 1)
     if not len(usable):
         raise HeadscopeError(f"{corpus.name} is too short to predict a token from; give more text")
-    windows = OnDemand(lambda index: Example(tokenizer.begin(piece(index), bos)), usable.tolist())
+    usable_indices = usable.tolist()
+    windows = OnDemand(lambda index: Example(tokenizer.begin(piece(index), bos)), usable_indices)
     used = int((lengths[usable] - len(opening)).sum())
     is_bundled = corpus.name == str(SAMPLE)
     even = (lengths[usable] == context).all()
@@ -76,7 +104,9 @@ def text_windows(
         "sampled_by_bytes": sampled,
         **({"columns": {"text": corpus.field}} if corpus.field else {}),
     }
-    return Examples(windows, summary, details, [*corpus.notes, *tokenizer.start_notes(bos)])
+    places = OnDemand(lambda index: starts[index * len(starts) // count], usable_indices)
+    notes = [*corpus.notes, *tokenizer.start_notes(bos)]
+    return Examples(windows, summary, details, notes, stretch=Stretch(read, places, total))
 
 
 def window_length(context: int | None, tokenizer: Tokenizer) -> int:
@@ -120,14 +150,24 @@ def _all_tokens(corpus: Corpus, tokenizer: Tokenizer, bos: bool) -> TokenFile:
         ) from error
 
 
+def _passages(file: TokenFile, spans: Sequence[range]) -> list[Tokens]:
+    return [file.read(span.start, len(span)) for span in spans]
+
+
+def _sampled_passages(
+    corpus: Corpus, tokenizer: Tokenizer, total: int, spans: Sequence[range]
+) -> list[Tokens]:
+    return _sample(corpus, tokenizer, total, [span.start for span in spans], len(spans[0]))[0]
+
+
 def _sample(
-    corpus: Corpus, tokenizer: Tokenizer, count: int, span: int
+    corpus: Corpus, tokenizer: Tokenizer, count: int, indices: Sequence[int], span: int
 ) -> tuple[list[Tokens], int]:
-    """Windows at evenly spaced places, and an estimate of the corpus's token count."""
-    places = [Fraction(index, count) for index in range(count)]
+    """Windows at some of `count` evenly spaced places, and an estimate of the token count."""
+    places = [Fraction(index, count) for index in indices]
     excerpts, characters = sample_parts(corpus.parts, places, span * _BYTES_PER_TOKEN)
     pieces, characters_read, tokens_read = [], 0, 0
-    for index, (text, _) in enumerate(excerpts):
+    for index, (text, _) in enumerate(excerpts, indices[0]):
         if index and (word := WORD_START.search(text, 0, 256)):
             text = text[word.start() :]
         ids = tokenizer.encode(text) if text.strip() else []

@@ -27,7 +27,9 @@ class Forecast(Result):
 
     def _sheet(self, rows: int) -> Sheet:
         row = self.df.iloc[0]
-        memory = f"{in_units(row['working_bytes'])}, and {in_units(row['result_bytes'])} of results"
+        memory = in_units(row["working_bytes"])
+        if "result_bytes" in row:
+            memory += f", and {in_units(row['result_bytes'])} of results"
         facts = [
             ("work", f"{self._work()}, {row['flops']:.2g} FLOPs"),
             ("memory", f"about {memory}"),

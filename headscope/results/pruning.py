@@ -1,5 +1,6 @@
 """The result of pruning: the curve of damage, and what was gained."""
 
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -11,9 +12,11 @@ from headscope.model.devices import in_units
 from headscope.model.nodes import Head, parse_heads
 from headscope.results.base import Result
 from headscope.results.effect_table import reference_facts
+from headscope.results.files import records
+from headscope.results.forecast import Forecast
 from headscope.results.rows import as_option
 from headscope.results.sheet import Bar, Sheet, Table, bars, digits_for, number
-from headscope.weights.card import REPAIRS
+from headscope.weights.card import CHECK_COLUMNS, REPAIRS, check_cells, far_worse
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -51,6 +54,25 @@ class Pruning(Result):
     def kept(self) -> list[Head]:
         return [head for head in parse_heads(self.run["heads"]) if head not in self.removed]
 
+    @property
+    def repair(self) -> str:
+        """What the final model got: a refit, if no step of its distillation was kept."""
+        asked, steps = str(self.run["options"]["repair"]), self.tables.get("distillation")
+        is_trained = steps is not None and not steps["kept"].iloc[0]
+        return "refit" if asked == "distill" and not is_trained else asked
+
+    @property
+    def warning(self) -> str:
+        """Which checks are far worse than the headline, and what may help; else nothing."""
+        if "checks" not in self.tables or not (alarm := far_worse(records(self.tables["checks"]))):
+            return ""
+        options, remedies = self.run["options"], ["remove fewer heads"]
+        if not options["mixed"]:
+            remedies.append("calibrate on running text without --context")
+        if options["repair"] != "distill":
+            remedies.append("use --repair distill")
+        return f"{alarm}. If that matters, {', or '.join(remedies)}"
+
     def top(self, n: int = 10, by: str | None = None, *, sign: int | None = None) -> list[Head]:
         """The first `n` heads to go."""
         if sign is not None:
@@ -58,6 +80,12 @@ class Pruning(Result):
         return self.removed[: require_count("n", n)]
 
     def summary(self) -> str:
+        """The headline, and then the change in loss and the KL of each other check."""
+        rows = records(self.tables["checks"])[1:] if "checks" in self.tables else []
+        others = (f"; {r['data']}: {r['effect']:+z.3f}, KL {r['kl']:.3f}" for r in rows)
+        return self.headline() + "".join(others)
+
+    def headline(self) -> str:
         last, metric = self.df.iloc[-1], self.run["options"]["metric"]
         bounds = f"{number(last['low'], sign='+')} to {number(last['high'], sign='+')}"
         return (
@@ -74,12 +102,17 @@ class Pruning(Result):
         return bool(self.run["options"].get("mean_by") == "position")
 
     def _repair(self) -> list[tuple[str, str]]:
-        repair = self.run["options"]["repair"]
-        return (
-            reference_facts(self.run)
-            if self._is_view
-            else [("repair", f"{repair}: {REPAIRS[repair]}")]
-        )
+        if self._is_view:
+            return reference_facts(self.run)
+        facts = [("repair", f"{self.repair}: {REPAIRS[self.repair]}")]
+        if (steps := self.tables.get("distillation")) is not None:
+            first, best, last = steps.iloc[0], steps[steps["kept"]].iloc[0], steps.iloc[-1]
+            trained = f"{last['tokens']:,} tokens in {counted(last['step'], 'step')}"
+            kl = f"KL {number(first['kl'], 3)} → {number(best['kl'], 3)} on calibration set aside"
+            alone = number(self.run["refit_effect"], sign="+")
+            facts.append(("", f"{trained}; step {best['step']} was kept: {kl}"))
+            facts.append(("", f"the refit alone had an effect of {alone}"))
+        return facts
 
     def _sheet(self, rows: int) -> Sheet:
         options = self.run["options"]
@@ -117,7 +150,9 @@ class Pruning(Result):
             sheet.notes.append(
                 "* a quick refit, of the heads alone and on fewer tokens; random has it too"
             )
-        if context := options["context"]:
+        if "checks" in self.tables:
+            self._add_checks(sheet)
+        elif context := options["context"]:
             sheet.notes.append(f"inputs over {context} tokens can suffer far more; see --context")
         if "gains" in self.tables:
             self._add_gains(sheet)
@@ -139,6 +174,18 @@ class Pruning(Result):
         if not self._is_view:
             columns["parameters"] = [f"{count:,}" for count in rows["parameters"]]
         return Table(list(columns), list(zip(*columns.values(), strict=True)))
+
+    def _add_checks(self, sheet: Sheet) -> None:
+        rows = records(self.tables["checks"])
+        cells = [[row["data"], *check_cells(row), "far worse" * row["far_worse"]] for row in rows]
+        caption = "Checks: the final model's loss, and its KL from the whole model, in nats"
+        sheet.tables.append(Table(["<data", *CHECK_COLUMNS, "<"], cells, caption))
+        if example := self.run["example"]:
+            lines = [[name, example[name]] for name in ("whole", "pruned")]
+            sheet.tables.append(Table(["<model", "<goes on with"], lines, example["prompt"]))
+        if (longest := max(row["context"] for row in rows)) < (most := self.run["max_length"]):
+            sheet.notes.append(f"inputs over {longest:,} tokens, up to {most:,}, were not checked")
+        sheet.verdict = f"Warning: {self.warning}." * bool(self.warning)
 
     def _add_gains(self, sheet: Sheet) -> None:
         def shown(quantity: str, value: float) -> str:
@@ -169,7 +216,7 @@ class Pruning(Result):
         from headscope.results import plots
 
         options = self.run["options"]
-        how = "means by position" if self._is_view else f"repair {options['repair']}"
+        how = "means by position" if self._is_view else f"repair {self.repair}"
         curves = {f"{options['method']}, {how}": self.df}
         controls = self.tables.get("controls")
         if controls is not None and by == "effect":
@@ -179,3 +226,20 @@ class Pruning(Result):
         label = f"change in {options['metric']}" if by == "effect" else by
         plots.curves(ax, curves, "removed", by, "heads removed", label)
         plots.entitle(ax, self._title(), self._subtitle("held_out"))
+
+
+class PruningForecast(Forecast):
+    """Its table `stages` divides the work."""
+
+    def _work(self) -> str:
+        heads, steps = self.df[["heads", "steps"]].iloc[0]
+        return f"up to {counted(heads, 'head')} in {counted(steps, 'step')}"
+
+    def _sheet(self, rows: int) -> Sheet:
+        sheet, stages = super()._sheet(rows), self.tables["stages"][["stage", "flops", "seconds"]]
+        cells = [
+            [stage, f"{flops:.1e}", str(timedelta(seconds=round(seconds)))]
+            for stage, flops, seconds in stages.to_numpy()
+        ]
+        sheet.tables.append(Table(["<stage", "FLOPs", "time"], cells))
+        return sheet

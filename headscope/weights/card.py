@@ -12,6 +12,14 @@ REPAIRS = {
     "none": "nothing took their place",
     "mean": "their means were added to the output biases",
     "refit": "the output weights of heads and MLPs were refitted, which changes OV circuits",
+    "distill": "all of the blocks' weights changed, in a refit and then in distillation",
+}
+CHECK_COLUMNS = ("baseline", "effect", "low", "high", "kl")
+_MEANINGS = {
+    "long": "it is much worse on long inputs",
+    "induction": "it is much worse at copying from its prompt, such as a name",
+    "other": "it is much worse on other kinds of text",
+    "chat": "its replies in chats have changed much more",
 }
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FOLDERS = re.compile(r"\A.*[/\\]", re.DOTALL)
@@ -78,19 +86,68 @@ def without_folders(step: Mapping[str, Any]) -> dict[str, Any]:
     return {**step, "model": model, "data": _by_file_name(str(step["data"])), "summary": summary}
 
 
+def far_worse(checks: Sequence[Mapping[str, Any]]) -> str:
+    """In plain words, the rows of `checks` that are far worse than the first; else nothing."""
+
+    def damage(row: Mapping[str, Any]) -> str:
+        return f"loss {row['effect']:+z.2f}, KL {row['kl']:.2f}"
+
+    losses = [
+        _MEANINGS.get(row["check"], f"it is much worse on {row['data']}") + f" ({damage(row)})"
+        for row in checks
+        if row["far_worse"]
+    ]
+    if not losses:
+        return ""
+    shown = f"the held-out data shows ({damage(checks[0])})"
+    return f"the pruned model has lost more than {shown}: {'; '.join(losses)}"
+
+
+def check_cells(row: Mapping[str, Any]) -> list[str]:
+    """The numbers of a row of `checks`. A single example has no interval."""
+    signs = {"baseline": "", "kl": ""}
+    return [
+        "–" if row[name] is None else f"{row[name]:{signs.get(name, '+')}z.3f}"
+        for name in CHECK_COLUMNS
+    ]
+
+
+def _checks(step: Mapping[str, Any]) -> list[str]:
+    if not (rows := step.get("checks")):
+        return []
+    lines = [
+        "\n  | data | loss before | change | low | high | KL |",
+        "  |" + " --- |" * 6,
+        *(
+            "  | " + " | ".join([_as_code(row["data"].replace("|", "/")), *check_cells(row)]) + " |"
+            for row in rows
+        ),
+        "\n  In nats per token, against the model before this pruning, with 95% intervals.\n",
+    ]
+    if alarm := far_worse(rows):
+        lines.append(f"  **Warning:** {_as_code(alarm)}\n")
+    if example := step["example"]:
+        prompt, before, after = (_as_code(example[n]) for n in ("prompt", "whole", "pruned"))
+        lines.append(f"  After {prompt}, the model wrote {before}. It now writes {after}.\n")
+    return lines
+
+
 def model_card(record: Mapping[str, Any]) -> str:
     """From the `headscope` entry of the model's config."""
     history = record["history"]
+    is_trained = any(step["repair"] == "distill" for step in history)
+    training = "and distilled from the original" if is_trained else "without retraining"
     lines = [
         "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags:\n- pruned\n---\n",
         f"# {_as_code(history[0]['model'])} with fewer attention heads\n",
-        "Pruned with headscope, without retraining. The original model's licence applies.\n",
+        f"Pruned with headscope, {training}. The original model's licence applies.\n",
     ]
     for step in history:
         lines.append(
             f"- {step['removed']} heads were removed, chosen by {_as_code(step['method'])} on "
             f"{_as_code(step['data'])}; {REPAIRS[step['repair']]}. {_as_code(step['summary'])}"
         )
+        lines += _checks(step)
     if record["dense"]:
         how, trust = "The removed heads are zeros here, so the model is no smaller.", ""
     else:
@@ -99,7 +156,7 @@ def model_card(record: Mapping[str, Any]) -> str:
     return "\n".join(
         [
             *lines,
-            "\nLonger inputs, other kinds of text and rare behaviours can suffer far more.\n",
+            "\nInputs that were not measured, and rare behaviours, can suffer far more.\n",
             f"{how}\n\n```python\nfrom transformers import AutoModelForCausalLM\n",
             f'model = AutoModelForCausalLM.from_pretrained("this/folder"{trust})\n```\n',
             "| layer | heads kept, by their original numbers |\n| --- | --- |",

@@ -184,7 +184,8 @@ def test_calibration_never_sees_the_held_out_text(model, monkeypatch):
         refit(self, network, examples, *more)
 
     monkeypatch.setattr(repair.Refit, "__init__", watched)
-    result = hs.prune(model, remove=1, method="random", tokens="all", eval_tokens=512, controls=0)
+    sizes = {"tokens": "all", "context": 128, "eval_tokens": 512}
+    result = hs.prune(model, remove=1, method="random", controls=0, **sizes)
     windows = list(text_windows(SAMPLE, model.tokenizer, tokens="all").prompts)
     assert set(seen) == set(windows[:-4])
     assert result.baseline == pytest.approx(hs.ablate(model, windows[-4:], heads="2.0").baseline)

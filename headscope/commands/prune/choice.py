@@ -9,7 +9,8 @@ from typing import TypeAlias
 import numpy as np
 import torch
 
-from headscope.data.examples import Example, spread_over
+from headscope.commands.prune.mix import sample_of
+from headscope.data.examples import Example
 from headscope.engine.batching import in_shards
 from headscope.engine.estimates import estimated, gated, gradients
 from headscope.engine.experiment import Experiment
@@ -46,7 +47,7 @@ class Situation:
     means_by_position: Source | None = None
 
     def sample(self, tokens: int) -> Sequence[Example]:
-        return spread_over(self.calibration, tokens, self.number)
+        return sample_of(self.calibration, tokens, self.number)
 
     @property
     def layers(self) -> list[int]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from headscope.commands.prune.choice import Group, Situation
-from headscope.data.examples import spread_over
+from headscope.commands.prune.mix import sample_of
 from headscope.engine.estimates import gated, gradients
 from headscope.model.devices import send
 from headscope.model.nodes import Place
@@ -41,7 +41,7 @@ def by_gates(now: Situation, count: int) -> list[Group]:
     for index, group in enumerate(now.groups):
         owners[group[0].layer][now.indices(group)] = index
     for _ in range(UPDATES):
-        examples = spread_over(now.calibration, TOKENS_PER_UPDATE, int(rng.integers(1 << 30)))
+        examples = sample_of(now.calibration, TOKENS_PER_UPDATE, int(rng.integers(1 << 30)))
         with torch.enable_grad():
             uniform = send(rng.random(len(now.groups), np.float32), network.device)
             gates = torch.cat([hard_concrete(log_odds, uniform), uniform.new_ones(1)])

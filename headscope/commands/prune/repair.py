@@ -10,8 +10,7 @@ from headscope.data.examples import Example
 from headscope.engine.batching import Budget
 from headscope.engine.loop import Plan
 from headscope.engine.progress import OnProgress, silent
-from headscope.errors import HeadscopeError
-from headscope.model.devices import for_algebra, in_units, naming_out_of_memory, room_for_weights
+from headscope.model.devices import for_algebra, naming_out_of_memory
 from headscope.model.layers import Linear
 from headscope.model.network import Block, Network, normed
 from headscope.model.nodes import Head, Place
@@ -50,23 +49,6 @@ def with_means(
         out = Linear(left.out.weight, _rounded(bias, whole.out.bias, storage))
         layers[layer] = replace(left, out=out)
     return smaller.with_attention(layers)
-
-
-def check_refit_fits(network: Network, n_tokens: int) -> None:
-    """The full refit comes last, and holds one layer's activations on every token."""
-    mlp = network.blocks[0].mlp
-    d_mlp, copies = len(mlp.down.weight), 2 if mlp.gate is None else 3
-    needed = 4 * (n_tokens * (copies * d_mlp + 9 * network.d_model) + 2 * d_mlp**2)
-    # The pruned model has attention weights and MLP outputs of its own.
-    for block in network.blocks:
-        needed += sum(
-            x.weight.nbytes for x in (block.attention.qkv, block.attention.out, block.mlp.down)
-        )
-    if needed > (room := room_for_weights(network.device)):
-        raise HeadscopeError(
-            f"a refit on {n_tokens:,} tokens needs about {in_units(needed)}, and {network.device} "
-            f"has {in_units(room)} free; lower --tokens, or use --repair mean"
-        )
 
 
 def regularized(gram: Tensor, ridge: float, n_tokens: int) -> Tensor:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from headscope.commands.prune import repair
+from headscope.commands.prune.mix import sample_of
 from headscope.commands.prune.small_sets import SmallSets
-from headscope.data.examples import Example, Examples, spread_over
+from headscope.data.examples import Example, Examples
 from headscope.engine.batching import Budget
 from headscope.engine.loop import Loop
 from headscope.engine.means import means
@@ -73,5 +74,5 @@ class Repairer:
             self._quick = None  # its memory is needed now
             return self._refit(self.calibration.items, quick=False)(heads, on_progress)
         if self._quick is None:
-            self._quick = self._refit(spread_over(self.calibration.items, QUICK_TOKENS), quick=True)
+            self._quick = self._refit(sample_of(self.calibration.items, QUICK_TOKENS), quick=True)
         return self._quick(heads)

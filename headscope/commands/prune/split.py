@@ -2,12 +2,15 @@
 
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from headscope.commands.request import Request
 from headscope.data.examples import Example, Examples, Tokens, counted
+from headscope.data.sources import Data
+from headscope.data.text import DEFAULT_CONTEXT, SAMPLE, window_count, window_length
 from headscope.errors import HeadscopeError, warn
 
 CALIBRATION_TOKENS, HELD_OUT_TOKENS = 16384, 4096
@@ -53,6 +56,12 @@ def divided(examples: Examples, wanted: int | None = None, to_hold: int | None =
         held += len(items[-1].tokens) < len(items[0].tokens)  # a last window may be a stub
     parts = items[:-held], items[-held:]
     calibration, held_out = (_part(examples, *each) for each in zip(parts, names, strict=True))
+    if examples.stretch:
+        before, after = examples.stretch.divided(len(items) - held)
+        calibration, held_out = (
+            replace(calibration, stretch=before),
+            replace(held_out, stretch=after),
+        )
     calibration = _without(calibration, _repeated(calibration, held_out))
     if examples.details["kind"] == "text":
         copied = _overlapping(held_out, calibration, share=0.5)
@@ -89,6 +98,29 @@ def _overlapping(examples: Examples, others: Examples, share: float = 0) -> set[
         if sum(passage in known for passage in _passages(tokens, length))
         > share * max(len(tokens) - length, 0)
     }
+
+
+def unshared(texts: Sequence[Tokens], others: Iterable[Tokens]) -> list[Tokens]:
+    """Each text without its stretches that have a passage of `others`."""
+    pieces = [
+        [text[at : at + DEFAULT_CONTEXT] for at in range(0, len(text), DEFAULT_CONTEXT)]
+        for text in texts
+    ]
+    shared = {passage for text in texts for passage in _passages(text, _PASSAGE)}.intersection(
+        passage for other in others for passage in _passages(other, _PASSAGE)
+    )
+    clean = ((p for p in parts if shared.isdisjoint(_passages(p, _PASSAGE))) for parts in pieces)
+    return [text for parts in clean if (text := sum(parts, ()))]
+
+
+def unseen(examples: Examples, calibration: Examples, name: str) -> list[Example]:
+    """The examples of a check that calibration does not have."""
+    seen = _repeated(examples, calibration)
+    if examples.details["kind"] == "text":
+        seen |= _overlapping(examples, calibration)
+    if len(seen) == len(examples):
+        raise HeadscopeError(f"all of {name} is in the calibration data; check on other text")
+    return [example for index, example in enumerate(examples) if index not in seen]
 
 
 def _repeated(calibration: Examples, held_out: Examples) -> set[int]:
@@ -147,3 +179,40 @@ def check_sizes(parts: Split, asked: int, is_task: bool, refits: bool, width: in
             f"only {counted(len(calibration), 'example')} can be used to choose heads, which is "
             f"too few to choose well; give {_FEWEST_EXAMPLES} or more"
         )
+
+
+def read(
+    request: Request, eval_text: Data | None, eval_tokens: int | str | None
+) -> tuple[Split, bool]:
+    """The calibration and the held-out examples, and whether they are a task."""
+    request.tokens = request.options.get("tokens", CALIBRATION_TOKENS)
+    if eval_tokens is not None and any(map(request.options.get, ("task", "prompt"))):
+        warn("--eval-tokens has no effect here; it goes with --text")
+    eval_tokens = HELD_OUT_TOKENS if eval_tokens is None else eval_tokens
+    context = window_length(request.options.get("context"), request.model.tokenizer)
+    wanted = window_count(request.tokens, context)
+    to_hold = window_count(eval_tokens, context, "--eval-tokens")
+    if eval_text is not None:
+        examples = request.examples(SAMPLE)
+        held_out = request.reference(eval_text, eval_tokens)
+        if same_file(examples, held_out):
+            raise HeadscopeError(
+                "--eval-text is also the calibration data; drop it to split the file"
+            )
+        if _is_a_task(examples) and held_out.details["kind"] == "text":
+            raise HeadscopeError(
+                "--eval-text is running text, which cannot show whether a task's behaviour is "
+                "kept; give a file of prompts, or drop it"
+            )
+        return apart(examples, held_out), _is_a_task(examples)
+    both = "all" if wanted is None or to_hold is None else (wanted + to_hold) * context
+    examples = request.examples(SAMPLE, both)
+    if request.task is not None:
+        other = replace(request.task, seed=request.task.seed + 1)
+        return apart(examples, request.read(other)), True
+    return divided(examples, wanted, to_hold), _is_a_task(examples)
+
+
+def _is_a_task(examples: Examples) -> bool:
+    """A generated task or a table of prompts; plain strings count as text."""
+    return examples.details["kind"] != "text" and "source" in examples.details

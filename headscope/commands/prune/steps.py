@@ -50,6 +50,7 @@ class Settings:
     seed: int
     output_bias: bool
     small_sets: SmallSets | None = None  # with --mean-by position
+    distill_tokens: int = 0  # to train on after a refit
 
     def step_size(self, n_heads: int, left: int) -> int:
         """A task's last heads each matter, so its steps shrink."""
@@ -80,6 +81,7 @@ class Pruner:
             settings.small_sets,
         )
         self.gone: list[Head] = []
+        self.final_key: object = None  # all that the final network depends on
         self.whole = self.measured([]).sums
         self.history = [Step([], self.whole, quick=False)]
 
@@ -112,8 +114,11 @@ class Pruner:
             return -math.log(_KEPT_BY_DEFAULT)
         return abs(self.baseline) * (1 - _KEPT_BY_DEFAULT)
 
+    def effect_of(self, step: Step) -> float:
+        return float(step.sums[0].sum() / step.sums[1].sum() - self.baseline)
+
     def _is_within_limit(self, step: Step) -> bool:
-        effect = step.sums[0].sum() / step.sums[1].sum() - self.baseline
+        effect = self.effect_of(step)
         return bool((effect if self.settings.metric.is_loss else abs(effect)) <= self.limit)
 
     def _chosen(self, groups: Sequence[Group], count: int) -> list[Group]:
@@ -172,7 +177,21 @@ class Pruner:
         if is_kept := self._is_within_limit(last):
             self.history = [*(step for step in self.history if step.heads != self.gone), last]
         network = self.repairer(self.gone, is_kept, on_progress)
+        self.final_key = self.repairer.key(self.gone, is_kept)
         return with_output_biases(network) if self.gone and self.settings.output_bias else network
+
+    def adopt(self, distilled: Network) -> bool:
+        """Let this network take the last step's place, if it is within the limit."""
+
+        def unit(worker: Worker, on_progress: OnProgress) -> Arrays:
+            examples = self._data.held_out.items
+            return {"sums": measure(distilled, examples, self.settings.metric, worker.budget)}
+
+        key = self.final_key, "distilled"
+        step = Step(self.gone, self._loop.once("measure", key, unit)["sums"], quick=False)
+        if is_kept := self._is_within_limit(step):
+            self.history[-1], self.final_key = step, key
+        return is_kept
 
     def control_sets(self) -> list[tuple[int, list[Head]]]:
         """Per random order and for a few of the steps: as many heads, taken in that order."""

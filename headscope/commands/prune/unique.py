@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from headscope.commands.prune.choice import SCORING_TOKENS, Group, Situation, keeping_behaviour
+from headscope.commands.prune.mix import emphasis
 from headscope.commands.prune.repair import HEADS_RIDGE, regularized
 from headscope.engine.batching import in_shards
 from headscope.engine.estimates import gradients
@@ -54,20 +55,24 @@ def _layers(now: Situation) -> dict[int, _Layer]:
 
     outputs: list[Tensor] = []
     later: list[Tensor] = []
+    scales: list[Tensor] = []
 
     def keep(x: Tensor, rows: Rows) -> Tensor:
         outputs.append(x if x.requires_grad else x.requires_grad_())
         later.append(send(np.flatnonzero(rows.slot), x.device))  # all but the sink
+        weights = np.sqrt(emphasis(rows.batch.examples))  # costs are squares of slopes
+        scales.append(send(weights[rows.example, None, None], x.device))
         return x
 
     hooks: Hooks = dict.fromkeys(now.places, keep)
     shards = []
     for indices, attempt in in_shards(now.lengths(examples), now.loop.worker.budget):
-        del outputs[:], later[:]
+        del outputs[:], later[:], scales[:]
         with attempt:
             slopes, _ = gradients(
                 now.shard(examples, indices), hooks, outputs, now.seed + now.number
             )
+            slopes = [slope * scale for slope, scale in zip(slopes, scales, strict=True)]
             parts = zip(outputs, slopes, later, strict=True)
             shards.append([torch.cat([x.detach(), g])[:, rows].float() for x, g, rows in parts])
     layers = {}

@@ -1,0 +1,180 @@
+"""Distillation, against autograd on transformers."""
+
+import numpy as np
+import pytest
+import torch
+from pandas.testing import assert_frame_equal
+from tiny import FAMILIES, random_model, random_tokens
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
+
+import headscope as hs
+from headscope.commands.prune import distill, forecast, optimizer
+from headscope.jobs.store import Store
+from headscope.weights.export import stored_tensors
+
+pytestmark = pytest.mark.filterwarnings("ignore:only .* too few")
+DATA, HELD_OUT = random_tokens([32] * 64), random_tokens([32] * 8, seed=1)
+
+
+def prune(model, data=DATA, **options):
+    usual = {"heads": "0.1,1.0,1.2", "remove": "100%", "step": 9, "controls": 0}
+    usual |= {"repair": "distill", "distill_tokens": 2048, "eval_text": HELD_OUT}
+    return hs.prune(model, data, **usual | options)
+
+
+def tensors(model):
+    return stored_tensors(model.network, model.config)
+
+
+def test_it_improves_on_the_refit_and_says_what_changed(model, tmp_path):
+    result = prune(model, distill_tokens=8192, save=tmp_path)
+    refit = prune(model, repair="refit", distill_tokens=None)
+    assert result.tables["checks"]["kl"][0] < 0.95 * refit.tables["checks"]["kl"][0]
+    steps = result.tables["distillation"]
+    assert 8192 - 512 < steps["tokens"].iloc[-1] <= 8192
+    assert steps["kl"][steps["kept"]].item() == steps["kl"].min()
+    before = tensors(refit.model)
+    for name, tensor in tensors(result.model).items():
+        assert torch.equal(tensor, before[name]) == (".h." not in name), name
+    later = hs.ablate(hs.load(tmp_path, device="cpu"), HELD_OUT, heads="2.0")
+    assert later.baseline == pytest.approx(result.baseline + result.df["effect"].iloc[-1], abs=1e-5)
+    card = (tmp_path / "README.md").read_text()
+    assert "without retraining" not in card
+    for text in (card, repr(later), repr(result)):
+        assert "all of the blocks' weights changed" in text
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gemma2"])
+def test_the_gradient_is_that_of_kl_in_transformers(kind, monkeypatch, tmp_path):
+    whole, seen = random_model(kind), {}
+
+    def note(self, number):
+        seen["kl"], seen["batch"] = add(self, number), self._batches[number]
+        blocks = distill.with_weights(self._student.blocks, lambda x: x.grad)
+        seen["gradients"] = distill.replace(self._student, blocks=blocks)
+        seen["refit"] = self._refit
+        raise KeyboardInterrupt
+
+    add, model = distill.Distillation._backward, hs.load(whole, device="cpu")
+    monkeypatch.setattr(distill.Distillation, "_backward", note)
+    with pytest.raises(KeyboardInterrupt):
+        prune(model)
+    pruned = prune(model, repair="none", distill_tokens=None).model
+    distill.replace(pruned, network=seen["refit"]).save(tmp_path)
+    small = AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=True)
+    tokens = torch.tensor([example.tokens[:-1] for example in seen["batch"]])
+    with torch.no_grad():
+        p = whole(tokens).logits.log_softmax(-1)
+    kl = (p.exp() * (p - small(tokens).logits.log_softmax(-1))).sum() / (32 * len(tokens))
+    kl.backward()
+    assert_close(seen["kl"], kl.detach(), atol=1e-5, rtol=0)
+    ours = stored_tensors(seen["gradients"], model.config)
+    for name, parameter in small.named_parameters():
+        if ".h." in name or ".layers." in name:
+            assert_close(ours[name], parameter.grad, atol=2e-5, rtol=1e-3)
+
+
+def test_the_strongest_directions_are_evened_out():
+    generator = torch.Generator().manual_seed(0)
+    turn = torch.linalg.qr(torch.randn(12, 12, generator=generator)).Q
+    x = torch.randn(4000, 12, generator=generator) * torch.tensor([30, 20, 10, 5] + [1] * 8) @ turn
+    q, moments = optimizer.strong_directions(x), torch.linalg.eigvalsh(x.T @ x)
+    evened = torch.linalg.eigvals((torch.eye(12) - q @ q.T) @ x.T @ x).real.sort().values
+    assert_close(evened, moments.clamp(max=moments[-4]), rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_every_family_is_saved_as_it_was_measured(kind, tmp_path):
+    """In half precision, and with a layer that has no heads left."""
+    model = hs.load(random_model(kind).bfloat16().float(), device="cpu")
+    heads = [*model.select(1), "0.0"]
+    result = prune(model, DATA[:32], heads=heads, distill_tokens=1024, save=tmp_path)
+    assert result.repair == "distill"
+    small, tokens = (
+        AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=True, dtype=torch.float32),
+        torch.tensor(HELD_OUT),
+    )
+    with torch.no_grad():
+        loss = small(tokens, labels=tokens).loss.item()
+    assert loss == pytest.approx(result.baseline + result.df["effect"].iloc[-1], abs=1e-4)
+    assert (tmp_path / "model.safetensors").stat().st_size < 2.3 * small.num_parameters()
+
+
+def test_a_run_that_only_gets_worse_keeps_the_refit(model, monkeypatch):
+    monkeypatch.setattr(optimizer, "RATE", 1e4 * optimizer.RATE)
+    with pytest.warns(hs.HeadscopeWarning, match="the refit is kept"):
+        result = prune(model)
+    assert result.tables["distillation"]["kept"].tolist() == [True] + [False] * 5
+    assert result.df["effect"].iloc[-1] == result.run["refit_effect"]
+    assert result.model.record()["pruning"][0]["repair"] == result.repair == "refit"
+
+
+def test_it_resumes_at_its_last_round_with_the_text_that_was_written(model, tmp_path, monkeypatch):
+    options = {"text": [" ".join(map(str, range(300)))], "data": None, "eval_text": None}
+    options |= {"tokens": 1024, "eval_tokens": 128, "distill_tokens": 4096}
+    whole, put, names = prune(model, **options), Store.put, []
+
+    def stopping(self, name, arrays):
+        names.append(name.split("-")[0])
+        if names.count("distill") == 4:
+            names.append("distill")
+            raise KeyboardInterrupt
+        put(self, name, arrays)
+
+    monkeypatch.setattr(Store, "put", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        prune(model, **options, resume=tmp_path)
+    assert "write" in names
+    assert "its distillation is not" in repr(hs.read(tmp_path))
+    done = len(names)
+    again = prune(model, **options, resume=tmp_path)
+    assert names[done:].count("distill") == 3
+    assert "write" not in names[done:]
+    for table in ("distillation", "checks"):
+        assert_frame_equal(again.tables[table], whole.tables[table], atol=1e-6)
+
+
+def test_the_best_step_is_chosen_on_examples_that_nothing_was_fitted_to(model, monkeypatch):
+    seen, start = [], distill.Distillation.__init__
+    monkeypatch.setattr(
+        distill.Distillation, "__init__", lambda *a: seen.extend(a[3:5]) or start(*a)
+    )
+    result = prune(model)
+    training, validation = ({example.tokens for example in part} for part in seen)
+    assert (len(training), len(validation), result.run["data"]["examples"]) == (56, 8, 56)
+    assert training | validation == set(map(tuple, DATA))
+
+
+def test_low_precision_is_used_where_it_is_close(model, monkeypatch):
+    exact, calls, multiply = prune(model), [], distill.LowPrecision._multiply
+    monkeypatch.setattr(distill, "fast_dtype", lambda device: torch.bfloat16)
+    monkeypatch.setattr(
+        distill.LowPrecision,
+        "_multiply",
+        lambda *a: calls.append(a[2].requires_grad) or multiply(*a),
+    )
+    prune(model, precision="exact", distill_tokens=1024)
+    assert not calls
+    kls = [run.tables["distillation"]["kl"] for run in (exact, prune(model))]
+    assert any(calls)
+    assert np.allclose(*kls, rtol=0.03)
+    calls.clear()
+    monkeypatch.setattr(distill, "_ROUNDING", 0)
+    prune(model, distill_tokens=1024)
+    assert calls
+    assert not any(calls)
+
+
+def test_it_says_beforehand_what_cannot_work(model, monkeypatch):
+    with pytest.raises(hs.HeadscopeError, match="--distill-tokens is 5"):
+        prune("./no-model", distill_tokens=5)
+    with pytest.raises(hs.HeadscopeError, match="another to choose its best step"):
+        prune(model, DATA[:1])
+    with pytest.warns(hs.HeadscopeWarning, match="goes with --repair distill"):
+        prune(model, repair="none")
+    monkeypatch.setattr(forecast, "room_for_weights", lambda device: 6e6)
+    prune(model, repair="refit", distill_tokens=None)
+    monkeypatch.setattr("headscope.commands.prune.command.Pruner", None)
+    with pytest.raises(hs.HeadscopeError, match=r"distillation needs about .* has 6\.0 MB free"):
+        prune(model)
