@@ -24,6 +24,7 @@ from study import print_table
 from torch.profiler import ProfilerActivity, profile
 
 import headscope as hs
+from headscope.data.text import SAMPLE
 
 _TEXT: dict[str, Any] = {"tokens": 256, "context": 32}
 _PRUNE: dict[str, Any] = {"tokens": 2048, "context": 32, "eval_tokens": 256, "remove": 4, "step": 2}
@@ -35,6 +36,7 @@ def _effects(result: hs.Result) -> hs.Result:
     return result
 
 
+_MIXED: dict[str, Any] = {"context": None, "method": "random", "controls": 0}
 # Name → a call, and how far its numbers may be from the CPU's.
 COMMANDS: dict[str, tuple[Callable[[hs.Model], hs.Result], float]] = {
     "ablate": (lambda m: hs.ablate(m, **_TEXT), 1e-4),
@@ -82,6 +84,14 @@ COMMANDS: dict[str, tuple[Callable[[hs.Model], hs.Result], float]] = {
     "circuits": (lambda m: hs.circuits(m, layer=1, token="a", directions=1), 1e-3),
     "composition": (lambda m: hs.circuits(m, into="all"), 1e-4),
     "prune": (lambda m: hs.prune(m, **_PRUNE), 1e-3),
+    "prune and distil": (
+        lambda m: hs.prune(m, repair="distill", distill_tokens=2048, precision="exact", **_PRUNE),
+        5e-3,
+    ),
+    "prune on a mix": (
+        lambda m: hs.prune(m, text=[SAMPLE.read_text("utf-8")[::-1]], **_PRUNE | _MIXED),
+        1e-3,
+    ),
     "prune a layer": (
         lambda m: hs.prune(m, layer=1, method="gates", repair="mean", **_PRUNE),
         1e-3,

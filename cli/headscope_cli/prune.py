@@ -63,9 +63,6 @@ def prune(
         bool, Option("--dense", help="Save an ordinary checkpoint, with zeros for the heads.")
     ] = False,
     force: Annotated[bool, Option("--force", help="Replace a model in that folder.")] = False,
-    precision: Annotated[
-        str | None, optional("NAME", "exact keeps low-precision products out of distillation.")
-    ] = None,
     resume: Resume = None,
     dry_run: DryRun = False,
     **options: Any,
@@ -80,5 +77,5 @@ def prune(
     options |= {"eval_text": eval_text, "eval_tokens": eval_tokens, "controls": controls}
     options |= {"save": save, "dense": dense, "force": force, "resume": resume}
     options |= {"mean_by": mean_by, "reference": reference, "check_text": check_text}
-    options |= {"distill_tokens": distill_tokens, "precision": precision, "dry_run": dry_run}
+    options |= {"distill_tokens": distill_tokens, "dry_run": dry_run}
     run(hs.prune, model, options, method=method, repair=repair, metric=metric)

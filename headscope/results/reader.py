@@ -16,7 +16,7 @@ from headscope.results.forecast import Forecast
 from headscope.results.generation import Generation
 from headscope.results.lens import Lens
 from headscope.results.parity import Parity
-from headscope.results.pruning import Pruning
+from headscope.results.pruning import Pruning, PruningForecast
 from headscope.results.retrieval import Retrieval
 from headscope.results.sufficiency import Sufficiency
 from headscope.results.trace import Trace, TraceForecast
@@ -46,7 +46,8 @@ def read_file(path: Path, parquet: bytes | None = None) -> Result:
             f"{path} comes from the unknown command {command!r}; upgrade headscope"
         )
     if contents.run.get("dry_run"):
-        return (TraceForecast if command == "trace" else Forecast)(*contents)
+        forecasts: dict[str, type[Forecast]] = {"trace": TraceForecast, "prune": PruningForecast}
+        return forecasts.get(command, Forecast)(*contents)
     if command == "ablate" and "kept" in contents.rows:
         return Sufficiency(*contents)
     if command == "compare" and "base" in contents.run:

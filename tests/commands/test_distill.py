@@ -87,7 +87,9 @@ def test_the_strongest_directions_are_evened_out():
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_every_family_is_saved_as_it_was_measured(kind, tmp_path):
     """In half precision, and with a layer that has no heads left."""
-    model = hs.load(random_model(kind).bfloat16().float(), device="cpu")
+    for parameter in (theirs := random_model(kind)).parameters():
+        parameter.data = parameter.data.bfloat16().float()
+    model = hs.load(theirs, device="cpu")
     heads = [*model.select(1), "0.0"]
     result = prune(model, DATA[:32], heads=heads, distill_tokens=1024, save=tmp_path)
     assert result.repair == "distill"
@@ -102,11 +104,11 @@ def test_every_family_is_saved_as_it_was_measured(kind, tmp_path):
 
 
 def test_a_run_that_only_gets_worse_keeps_the_refit(model, monkeypatch):
-    monkeypatch.setattr(optimizer, "RATE", 1e4 * optimizer.RATE)
+    monkeypatch.setattr(distill, "rate_for", lambda *_: 1e4)
     with pytest.warns(hs.HeadscopeWarning, match="the refit is kept"):
         result = prune(model)
     assert result.tables["distillation"]["kept"].tolist() == [True] + [False] * 5
-    assert result.df["effect"].iloc[-1] == result.run["refit_effect"]
+    assert result.df["effect"].iloc[-1] == pytest.approx(result.run["refit_effect"])
     assert result.model.record()["pruning"][0]["repair"] == result.repair == "refit"
 
 

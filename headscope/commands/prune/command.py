@@ -65,7 +65,6 @@ def prune(
     resume: PathLike | None = None,
     distill_tokens: int | None = None,
     check_text: PathLike | Sequence[PathLike] | None = None,
-    precision: str | None = None,
     dry_run: bool = False,
     **options: Unpack[Options],
 ) -> Pruning | Forecast:
@@ -94,7 +93,6 @@ def prune(
         resume: a folder that keeps finished steps.
         distill_tokens: how many tokens distillation trains on.
         check_text: files on which to measure the damage too, each as a row of `checks`.
-        precision: `exact` keeps low-precision products out of distillation.
         dry_run: estimate the work, its memory and its time, and stop.
         options: `layer` and `heads` name the heads that may go.
     """
@@ -105,7 +103,7 @@ def prune(
     step = None if step is None else require_count("--step", step)
     controls = require_count("--controls", controls, least=0)
     request = Request("prune", model, data, options)
-    long_run = {"resume": resume, "precision": precision, "dry_run": dry_run or None}
+    long_run = {"resume": resume, "dry_run": dry_run or None}
     request.options |= {name: value for name, value in long_run.items() if value is not None}
     job = Job(request)
     if save is not None:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from headscope.commands.prune.checks import states_in
 from headscope.commands.prune.mix import emphasis, size_of
-from headscope.commands.prune.optimizer import Optimizer
+from headscope.commands.prune.optimizer import Optimizer, rate_for
 from headscope.commands.prune.steps import Settings
 from headscope.data.examples import Example
 from headscope.engine.experiment import Experiment
@@ -196,11 +196,12 @@ class Distillation:
     def _round(
         self, schedule: Sequence[int], steps: range, worker: Worker, on_progress: OnProgress
     ) -> Arrays:
+        rate = rate_for(sum(x.numel() for x in self._weights) / self._refit.d_model, self._tokens)
         for step in steps:
-            length = min(1, (step + 1) / _WARM_UP) * (1 - step / len(schedule))
+            length = rate * min(1, (step + 1) / _WARM_UP) * (1 - step / len(schedule))
             self._optimizer.step(self._backward(schedule[step]), step, length)
             on_progress((step + 1 - steps.start) / len(steps))
-        self._optimizer.settle(1 - steps.stop / len(schedule))
+        self._optimizer.settle(rate * (1 - steps.stop / len(schedule)))
         state = enumerate(self._state)
         arrays = {str(index): x.detach().to("cpu", copy=True).numpy() for index, x in state}
         return {**arrays, "kl": np.array([self._kl(self._as_saved(arrays))])}

@@ -6,6 +6,7 @@ or barely moves the last. Nothing here depends on the size of the weights, so on
 other models too.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -17,7 +18,7 @@ from headscope.model.layers import Linear, Multiply
 from headscope.model.network import Network, Products
 from headscope.model.rows import Rows
 
-RATE = 2.5  # to first order, a step at full length takes this many times the batch's KL off it
+RATE, _MOST_RATE = 1.5, 3.0
 _MOMENTUM, _DAMPING, _MEMORY = 0.8, 0.3, 100
 _DIRECTIONS, _ITERATIONS = 48, 3
 
@@ -33,6 +34,15 @@ class _Inputs(Products):
             return linear(x)
 
         return note
+
+
+def rate_for(capacity: float, tokens: int) -> float:
+    """How many times its batch's KL a first step takes off, to first order.
+
+    `capacity` is the number of tokens that the weights could learn by heart. Much of a batch's KL
+    cannot be mended, and fitting it is noise, which adds up as the root of the tokens.
+    """
+    return min(_MOST_RATE, RATE * math.sqrt(capacity / tokens))
 
 
 def strong_directions(inputs: Tensor) -> Tensor:
@@ -66,7 +76,7 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, kl: Tensor, number: int, length: float) -> None:
-        """After a backward pass of `kl`. Steps are numbered from 0; `length` is at most 1."""
+        """After a backward pass of `kl`. To first order, it takes `length` times that off it."""
         slope = torch.zeros_like(kl)
         for weight, square in zip(self._weights, self.squares, strict=True):
             if (gradient := weight.grad) is None:  # as for the norm of a layer without heads
@@ -79,7 +89,7 @@ class Optimizer:
             scale = 1 / (square + _DAMPING * square.mean() + 1e-30)
             torch.mul(even, scale, out=gradient)
             slope += products @ scale
-        size = (1 - _MOMENTUM) * RATE * kl / slope.clamp(min=1e-30)
+        size = (1 - _MOMENTUM) * kl / slope.clamp(min=1e-30)
         for weight, momentum in zip(self._weights, self._momenta, strict=True):
             if weight.grad is not None:
                 weight.add_(momentum.mul_(_MOMENTUM).addcmul_(weight.grad, size), alpha=-length)
@@ -87,7 +97,7 @@ class Optimizer:
 
     @torch.no_grad()
     def settle(self, length: float) -> None:
-        """Go the rest of the momentum's way, so that the weights and `squares` are all the state."""
+        """Go the rest of the momentum's way, so that the weights and `squares` are the state."""
         for weight, momentum in zip(self._weights, self._momenta, strict=True):
             weight.add_(momentum, alpha=-length * _MOMENTUM / (1 - _MOMENTUM))
             momentum.zero_()
