@@ -65,7 +65,9 @@ class Attention:
             q, k = self._normed_together(q.float(), k.float(), pruned)
         elif self.qk_norms is not None:
             q, k = self.qk_norms[0](q.float()), self.qk_norms[1](k.float())
-        q, k = self.turned(q, rows), self.turned(k, rows)
+        if self.rotary is not None:  # in one call: for a single token, calls are all that it costs
+            both = self.turned(torch.cat([q, k], -2), rows)
+            q, k = both[..., : self.n_heads, :], both[..., self.n_heads :, :]
         return q.to(v.dtype), self._per_query(k.to(v.dtype)), self._per_query(v)
 
     def turned(self, x: Tensor, rows: Rows) -> Tensor:
