@@ -1,7 +1,7 @@
 """What would the model predict if it stopped early? (The logit lens: nostalgebraist 2020)"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Unpack
 
 import numpy as np
@@ -115,6 +115,12 @@ class _Pass:
         return x[:, index] @ block.writers[index] * scale[:, None]
 
 
+def _first_tokens(example: Example) -> Example:
+    """An answer's later tokens are predicted after the prompt, and not from a position in it."""
+    right, wrong = (tuple(dict.fromkeys(a[:1] for a in x)) for x in (example.answers, example.wrong))
+    return replace(example, answers=right, wrong=wrong)
+
+
 def _read(
     request: Request, examples: Sequence[Example], metric: Metric, nodes: Sequence[Node]
 ) -> tuple[Floats, Floats, Ints, Bools]:
@@ -139,9 +145,8 @@ def _read(
         (present,) = np.nonzero(slots >= 0)
         if not len(present):
             return
-        layout = Layout(
-            [examples[i] for i in shard[present]], metric, network.device, True, position
-        )
+        part = [examples[i] if position is None else _first_tokens(examples[i]) for i in shard[present]]
+        layout = Layout(part, metric, network.device, True, position)
         scorer, row_of = (
             Scorer(worker, layout, metric, False),
             whole.rows.chosen.cumsum().reshape(len(shard), -1) - 1,
