@@ -1,9 +1,10 @@
 """A GPT-2-shaped checkpoint that needs no download, for timing."""
 
 from pathlib import Path
+from typing import Any
 
 
-def write(folder: Path, n_tokens: int = 50257, **shape: int) -> str:
+def write(folder: Path, n_tokens: int = 50257, **shape: Any) -> str:
     """By default the size of GPT-2 small. Its tokenizer is learned from the bundled sample."""
     import torch
     from tokenizers import ByteLevelBPETokenizer

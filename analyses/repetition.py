@@ -71,8 +71,7 @@ def main() -> None:
         plots.curves(ax, curves, "scale", "effect", "factor on the output (1 is unedited)", label)
         return ax
 
-    panels = [("Repetition in GPT-2's text", draw), ("Loss on given text", doses.plot)]
-    save_panels(args.figure, panels)
+    save_panels(args.figure, [("Repetition in GPT-2's text", draw), ("Loss on text", doses.plot)])
 
 
 if __name__ == "__main__":

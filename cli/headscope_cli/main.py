@@ -206,8 +206,8 @@ def circuits(
     **options: Any,
 ) -> None:
     """Describe QK and OV circuits from the weights alone."""
-    own = {"into": into, "raw": raw, "token": token, "directions": directions}
-    _run(hs.circuits, model, options, embedding=embedding, distance=distance, **own)
+    chosen = {"into": into, "raw": raw, "token": token, "directions": directions}
+    _run(hs.circuits, model, options, embedding=embedding, distance=distance, **chosen)
 
 
 app.command(epilog="Example: headscope prune gpt2 --remove 50% --text corpus.txt --save small/")(

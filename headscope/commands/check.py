@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Unpack
+from typing import NamedTuple, Unpack
 
 import numpy as np
 import pandas as pd
@@ -26,6 +26,7 @@ from headscope.engine.sweep import sweep
 from headscope.errors import HeadscopeError
 from headscope.front.fidelity import difference, largest_gap, output_gap
 from headscope.front.model import Model
+from headscope.front.record import RunRecord
 from headscope.model.attention import pattern_of
 from headscope.model.edits import Edit
 from headscope.model.network import Cache
@@ -70,7 +71,7 @@ def _compare(
     examples: Examples,
     heads: Sequence[Head],
     progress: bool | None,
-    run: dict[str, Any],
+    run: RunRecord,
 ) -> Parity:
     """The largest errors against transformers in float32 on the CPU."""
     if model.is_view:
@@ -164,7 +165,7 @@ def _output_gap(
 
 
 def _against_the_original(
-    model: Model, examples: Examples, run: dict[str, Any]
+    model: Model, examples: Examples, run: RunRecord
 ) -> dict[str, tuple[float, float]]:
     """For a model from memory: the gap to the user's own object, and its tolerance."""
     provenance = model.provenance

@@ -12,6 +12,7 @@ from headscope.commands import composition
 from headscope.commands.request import ModelLike, ModelOptions, Request
 from headscope.errors import HeadscopeError, require_choice, require_count, warn
 from headscope.front.model import Model
+from headscope.front.record import RunRecord
 from headscope.model.nodes import Head, HeadsLike, parse_heads
 from headscope.model.vocabulary import EMBEDDINGS, TokenLike
 from headscope.results.circuits import Circuits, Composition
@@ -107,7 +108,7 @@ def _summarize(
     directions: int,
     embedding: str,
     distance: int,
-    run: dict[str, Any],
+    run: RunRecord,
 ) -> Circuits:
     rows, tokens, singular, has_logits = [], [], [], model.network.has_logits
     for name in heads:

@@ -10,6 +10,7 @@ from headscope.engine.layout import fed_prompt
 from headscope.engine.metrics import Metric
 from headscope.engine.windowing import cache_saving
 from headscope.errors import HeadscopeError, require_count, warn
+from headscope.front.record import RunRecord
 from headscope.front.views import finite
 from headscope.model.edits import Edit
 from headscope.model.network import Network
@@ -79,7 +80,7 @@ class Dose:
 
     def savings(
         self, network: Network, result: Effects, edits: Sequence[Edit], examples: Sequence[Example]
-    ) -> dict[str, Any]:
+    ) -> RunRecord:
         """For the run's record: the cache that the heads would save, and that the quiet would."""
         if not self.window or any(None not in edit.start.positions for edit in edits):
             return {}  # a head that looks far from any position needs all of its cache

@@ -20,6 +20,7 @@ from headscope.engine.replacements import ZERO, Mean
 from headscope.engine.shard import Method, exactly
 from headscope.engine.sweep import Sums, lengths_of, sweep
 from headscope.errors import HeadscopeError, require_count
+from headscope.front.record import PrecisionRecord, RunRecord
 from headscope.model.devices import allows_tf32
 from headscope.model.rows import Bools, slot_of
 from headscope.results.doses import Doses
@@ -73,7 +74,7 @@ class Sweeper:
     def _method(self) -> Method:
         return partial(estimated, seed=self.seed) if self.estimate else exactly
 
-    def forecast(self, loop: Loop, experiment: Experiment, run: dict[str, Any]) -> Forecast:
+    def forecast(self, loop: Loop, experiment: Experiment, run: RunRecord) -> Forecast:
         from headscope.jobs.forecast import forecast
 
         takes_means = isinstance(experiment.replacement, Mean)
@@ -87,7 +88,7 @@ class Sweeper:
         loop: Loop,
         experiment: Experiment,
         labels: Mapping[str, Sequence[Any]],
-        run: dict[str, Any],
+        run: RunRecord,
     ) -> Effects:
         """One row per variant, named by `labels`."""
         replacement, present = experiment.replacement, _present(experiment)
@@ -121,7 +122,7 @@ class Sweeper:
         loop: Loop,
         experiment: Experiment,
         labels: Mapping[str, Sequence[Any]],
-        run: dict[str, Any],
+        run: RunRecord,
     ) -> Sufficiency:
         """The variants are the sets that `labels` names, then the first one's members."""
         everyone = np.ones((len(experiment.variants), len(experiment.examples)), bool)
@@ -150,7 +151,7 @@ class Sweeper:
             return replace(experiment, replacement=mean.prepared(loop, experiment.places, bar))
 
 
-def precision_record(loop: Loop, sums: Sums) -> dict[str, Any]:
+def precision_record(loop: Loop, sums: Sums) -> PrecisionRecord:
     """What a result stores about the products of its sweep."""
     on_cuda = loop.worker.network.device.type == "cuda"
     return {
@@ -168,7 +169,7 @@ def unfinished(store: "Store") -> Effects:
         raise HeadscopeError(f"{store.folder} holds no finished work yet; run its command again")
     sums = Sums.of(store.every("sweep-"), *stored["present"].shape)
     share = int(100 * sums.done.mean())
-    run = {**store.manifest["run"], "partial": f"{share}% of the sweep is done"}
+    run: RunRecord = store.manifest["run"] | {"partial": f"{share}% of the sweep is done"}
     form = _Form(**json.loads(stored["json"].tobytes()))
     if run["options"].get("keep"):
         return sufficiency(form.labels["nodes"], sums, run)
@@ -190,7 +191,7 @@ def _present(experiment: Experiment) -> Bools:
     return np.array([has[positions] for positions in wanted])
 
 
-def _result(form: _Form, present: Bools, sums: Sums, run: dict[str, Any]) -> Effects:
+def _result(form: _Form, present: Bools, sums: Sums, run: RunRecord) -> Effects:
     names, done, present = label_rows(form.labels), sums.done, present & sums.done
     sizes = np.where(sums.weights > 0, sums.weights, np.nan)  # 0 for examples not yet run
     changes, weights = (sums.values - sums.baseline) * present, sums.weights * present

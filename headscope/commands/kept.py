@@ -1,7 +1,6 @@
 """From the sums of a `--keep` sweep to its tables: how much is kept, by whom, and how evenly."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,6 +10,7 @@ from headscope.data.tokenizer import Tokenizer
 from headscope.engine.intervals import Floats, Interval, mean_interval
 from headscope.engine.metrics import METRICS
 from headscope.engine.sweep import Sums
+from headscope.front.record import RunRecord
 from headscope.model.nodes import Node, parse_nodes
 from headscope.results.base import Result
 from headscope.results.rows import label_rows, node_columns
@@ -49,7 +49,7 @@ def _interval(name: str, interval: Sequence[Floats]) -> dict[str, Floats]:
     return dict(zip((name, *bounds), interval, strict=True))
 
 
-def sufficiency(sets: Sequence[Sequence[str]], sums: Sums, run: dict[str, Any]) -> Sufficiency:
+def sufficiency(sets: Sequence[Sequence[str]], sums: Sums, run: RunRecord) -> Sufficiency:
     """The variants are the circuit, the other `sets`, and perhaps the circuit less each member."""
     metric, changes = run["options"]["metric"], sums.values - sums.baseline
     effect = mean_interval(changes[: len(sets)], sums.weights)

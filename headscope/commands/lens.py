@@ -117,7 +117,9 @@ class _Pass:
 
 def _first_tokens(example: Example) -> Example:
     """An answer's later tokens are predicted after the prompt, and not from a position in it."""
-    right, wrong = (tuple(dict.fromkeys(a[:1] for a in x)) for x in (example.answers, example.wrong))
+    right, wrong = (
+        tuple(dict.fromkeys(a[:1] for a in x)) for x in (example.answers, example.wrong)
+    )
     return replace(example, answers=right, wrong=wrong)
 
 
@@ -145,7 +147,9 @@ def _read(
         (present,) = np.nonzero(slots >= 0)
         if not len(present):
             return
-        part = [examples[i] if position is None else _first_tokens(examples[i]) for i in shard[present]]
+        part = [
+            examples[i] if position is None else _first_tokens(examples[i]) for i in shard[present]
+        ]
         layout = Layout(part, metric, network.device, True, position)
         scorer, row_of = (
             Scorer(worker, layout, metric, False),

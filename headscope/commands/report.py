@@ -27,6 +27,7 @@ from headscope.engine.progress import progress_bar
 from headscope.engine.replacements import Mean
 from headscope.errors import require_count
 from headscope.front.model import Model
+from headscope.front.record import RunRecord
 from headscope.model.nodes import HEAD_SITES, Head, Node
 from headscope.page import measures, passages, patterns
 from headscope.page.document import PAGE_SUFFIXES, Report
@@ -83,7 +84,7 @@ def report(
         packed = patterns.collect(loaded.network, shown.items, heads, progress)
     scores, effects = _scores(request), _effects(request, text or given, exact, run)
     run |= {
-        "scores": scores.run,
+        "scores": scores.run["data"],
         "effects": effects.run,
         "passages": text.record() if text else None,
     }
@@ -150,10 +151,10 @@ def _scores(request: Request) -> Detection:
         scores = detection.measure(
             request.model, examples, request.heads, wanted, request.budget, progress
         )
-    return detection.as_result(scores, request.heads, wanted, examples.record())
+    return detection.as_result(scores, request.heads, wanted, {"data": examples.record()})
 
 
-def _effects(request: Request, examples: Examples, exact: bool, run: dict[str, Any]) -> Effects:
+def _effects(request: Request, examples: Examples, exact: bool, run: RunRecord) -> Effects:
     model = request.model
     if len(examples) == 1 and examples.details["kind"] != "text" and model.tokenizer.backend:
         # One prompt gives neither a mean worth the name nor an interval.
@@ -165,7 +166,8 @@ def _effects(request: Request, examples: Examples, exact: bool, run: dict[str, A
     edits, labels = one_at_a_time([*map(Node.of, request.heads)])
     experiment = Experiment(examples.items, metric, edits, Mean(examples.items), with_kl=True)
     sweeper = Sweeper(request.progress, request.seed, estimate=not exact)
-    record = {"data": examples.record(), "options": {"metric": metric.name, "estimate": not exact}}
+    options = {"metric": metric.name, "estimate": not exact}
+    record: RunRecord = {"data": examples.record(), "options": options}
     return sweeper.effects(Loop.here(model.network, request.budget), experiment, labels, record)
 
 

@@ -30,6 +30,7 @@ from headscope.engine.precision import PRECISIONS
 from headscope.errors import HeadscopeError, require_choice, require_count, warn
 from headscope.front.loader import ModelSource, load
 from headscope.front.model import Model
+from headscope.front.record import RunRecord
 from headscope.model.devices import choose_device, choose_dtype
 from headscope.model.nodes import Head, HeadsLike, LayersLike, parse_layers
 from headscope.model.rows import check_positions
@@ -265,7 +266,7 @@ class Request:
         layers = sorted(parse_layers(self.options["layer"], self.model.n_layers))
         return [layer for layer in layers if self.model.network.heads_of(layer)] or layers
 
-    def record(self, examples: Examples | None, **settings: Any) -> dict[str, Any]:
+    def record(self, examples: Examples | None, **settings: Any) -> RunRecord:
         """The `run` of a result. `settings` are the command's own options, as resolved."""
         for name, needs in _NEEDS.items():
             if self._is_set(name) and name not in self._used:

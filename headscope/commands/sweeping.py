@@ -6,7 +6,6 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
-from typing import Any
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from headscope.engine.loop import Loop, Plan, Sink
 from headscope.engine.metrics import Metric, UsersMetric
 from headscope.engine.precision import PRECISIONS
 from headscope.errors import HeadscopeError, require_count, warn
+from headscope.front.record import RunRecord
 from headscope.results import files
 from headscope.results.base import Result, safeguarding
 
@@ -60,7 +60,7 @@ class Job:
         return not (self._folder or self._address or self.is_dry)
 
     @contextmanager
-    def loop(self, run: dict[str, Any], metric: Metric, examples: Examples) -> Iterator[Loop]:
+    def loop(self, run: RunRecord, metric: Metric, examples: Examples) -> Iterator[Loop]:
         request, model = self._request, self._request.model
         loop = Loop.here(model.network, replace(request.budget))
         run["options"]["precision"] = request.precision
@@ -91,7 +91,7 @@ class Job:
                 plan = Plan(**folder.settled("plan", asdict(plan)))
             yield replace(loop, plan=plan, sink=self._sink, runner=ray)
 
-    def _as_it_began(self, first_run: dict[str, Any]) -> str:
+    def _as_it_began(self, first_run: RunRecord) -> str:
         began = str(first_run["options"].get("precision", "exact"))
         if PRECISIONS.index(began) > PRECISIONS.index(self._request.precision):
             raise HeadscopeError(

@@ -55,7 +55,8 @@ def _sizes(shard: Shard, sums: Tensor) -> Floats:
     changes, layout = fetch(sums - shard.baseline), shard.layout
     kl = changes[..., 1].sum(1) / layout.kl_weights.sum()
     squares = (changes[..., 0] ** 2 / layout.weights).sum(1) / layout.weights.sum()
-    return np.maximum(kl, squares / 2 * layout.has_answers) + 0 * squares
+    sizes: Floats = np.maximum(kl, squares / 2 * layout.has_answers) + 0 * squares
+    return sizes
 
 
 @dataclass(frozen=True)

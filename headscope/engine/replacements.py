@@ -157,7 +157,7 @@ class Resample(Replacement):
             # A donor that is too short starts over, skipping its first position, the sink.
             wrapped = np.where(position, 1 + (position - 1) % (lengths[rows.example] - 1), 0)
             index = send(first_row[rows.example] + wrapped, batch.device)
-            return donated.kept[place][0].index_select(1, index)
+            return donated.activations[place][0].index_select(1, index)
 
         return Supply(source)
 
@@ -189,7 +189,7 @@ class Corrupt(Replacement):
             layer, site = place
             if site != "pattern":
                 return donated.at(place, rows)
-            k, everywhere = donated.kept[layer, "k"]
+            k, everywhere = donated.activations[layer, "k"]
             scoring = network.blocks[layer].attention.scoring
             return pattern_of(donated.at((layer, "q"), rows), everywhere.as_keys(k), rows, scoring)
 

@@ -83,7 +83,9 @@ class Shard:
         recording, scorer = Recording(first if is_wide else len(self.network.blocks)), self.scorer
         with torch.set_grad_enabled(corrects):
             hidden = self.unedited(recording)
-        self._cache.kept = {place: (x.detach(), at) for place, (x, at) in self._cache.kept.items()}
+        self._cache.activations = {
+            place: (x.detach(), at) for place, (x, at) in self._cache.activations.items()
+        }
         readout = ChangedReadout(self.worker, scorer, dtype) if scorer.normalizes else None
         out = None if readout is None else readout.probabilities
         self.baseline = scorer.baseline(hidden.detach(), out=out)[0]
@@ -162,7 +164,7 @@ class Shard:
         for layer in (layer for layer, site in streams if site == "resid"):
             stream = reached.at((layer, "resid"), rows)
             inputs = products.project(network.blocks[layer], layer, stream, rows)
-            reached.kept |= {
+            reached.activations |= {
                 (layer, s): (x, rows) for s, x in zip(HEAD_SITES[1:4], inputs, strict=True)
             }
         return Edit(tuple(receivers), source=lambda place, x, held: reached.at(place, held))

@@ -27,7 +27,7 @@ class _WindowedOutputs:
         return self._live.keepers(((i, site) for i in layers for site in ("q", "k", "v")), hooks)
 
     def _grid(self, place: Place) -> Tensor:
-        x, rows = self._live.kept.pop(place)
+        x, rows = self._live.activations.pop(place)
         if rows.count == rows.batch.real.sum():
             return rows.as_keys(x.detach())
         return self._unedited.around(place, x.detach(), rows)
@@ -35,7 +35,7 @@ class _WindowedOutputs:
     def __call__(self, place: Place, x: Tensor, rows: Rows) -> Tensor:
         layer = place[0]
         q, k, v = (
-            self._live.kept.pop((layer, "q"))[0],
+            self._live.activations.pop((layer, "q"))[0],
             self._grid((layer, "k")),
             self._grid((layer, "v")),
         )

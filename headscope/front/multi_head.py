@@ -145,22 +145,22 @@ class MultiHeadAttention(_Attends):
         """
         model = model if isinstance(model, Model) else load(model)
         block = model.network.blocks[parse_layers([layer], model.n_layers)[0]]
-        own = block.attention
+        source = block.attention
         is_edited = any(
             node.layer == layer and node.site in ("out", "attn") for node in model.edited_nodes
         )
-        if model.is_rotary or is_edited or own.n_heads * own.d_head != model.d_model:
+        if model.is_rotary or is_edited or source.n_heads * source.d_head != model.d_model:
             raise HeadscopeError(
                 f"layer {layer} of {model.name} has rotary positions or lacks heads, which this "
                 "module cannot express; use a whole GPT-2 layer"
             )
-        if own.scoring.window is not None:
+        if source.scoring.window is not None:
             raise HeadscopeError(
-                f"layer {layer} of {model.name} sees only the last {own.scoring.window} tokens, "
+                f"layer {layer} of {model.name} sees only the last {source.scoring.window} tokens, "
                 "which this module cannot express; use a layer without a window"
             )
-        qkv, out = (_linear(part.weight.T, part.bias) for part in (own.qkv, own.out))
-        return cls._of(qkv, out, own.n_heads, {"scale": own.scoring.scale}).eval()
+        qkv, out = (_linear(part.weight.T, part.bias) for part in (source.qkv, source.out))
+        return cls._of(qkv, out, source.n_heads, {"scale": source.scoring.scale}).eval()
 
     @classmethod
     def from_torch(cls, module: nn.MultiheadAttention, causal: bool = True) -> Self:

@@ -10,6 +10,7 @@ from headscope.data.examples import Examples
 from headscope.engine.loop import digest
 from headscope.engine.metrics import Metric, UsersMetric
 from headscope.front.model import Model
+from headscope.front.record import RunRecord
 from headscope.jobs.fingerprint import fingerprint
 from headscope.model.devices import send
 from headscope.weights.card import describe_edits
@@ -57,9 +58,7 @@ def _edits(model: Model) -> str | None:
     return f"{digest(model.edits)[:8]} ({describe_edits(model.edits)})"
 
 
-def identity_of(
-    model: Model, run: dict[str, Any], metric: Metric, examples: Examples
-) -> dict[str, Any]:
+def identity_of(model: Model, run: RunRecord, metric: Metric, examples: Examples) -> dict[str, Any]:
     """What a resumed run must share with the first, under names fit for a message."""
     # The same weights under another config are another model.
     settings = [
@@ -70,7 +69,11 @@ def identity_of(
     if model.config.model_type in ("olmo2", "olmo3", "phi3", "smollm3"):  # others keep their hash
         turns = (block.attention.rotary for block in model.network.blocks)
         maths += [model.network.final_norm.eps, [rotary and rotary.factor for rotary in turns]]
-    data = {"data": "the data", "reference": "--reference", "held_out": "the held-out data"}
+    data = {
+        "the data": run["data"],
+        "--reference": run.get("reference"),
+        "the held-out data": run.get("held_out"),
+    }
     has_positions = any(map(run["options"].get, ("position", "by_position", "nodes", "keep")))
     return {
         "the command": run["command"],
@@ -80,9 +83,9 @@ def identity_of(
         "the view's edits": _edits(model),
         "--dtype": run["model"]["dtype"],
         **{
-            f"the hash of {label}": "{sha256:.12} ({tokens:,} tokens)".format(**run[key])
-            for key, label in data.items()
-            if run.get(key)
+            f"the hash of {label}": "{sha256:.12} ({tokens:,} tokens)".format(**record)
+            for label, record in data.items()
+            if record
         },
         **{
             f"--{name.replace('_', '-')}": value

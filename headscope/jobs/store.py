@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from headscope.data.writing import PathLike, whole_file
 from headscope.engine.loop import Arrays, Sink, digest
 from headscope.errors import HeadscopeError, first_line
+from headscope.front.record import RunRecord
 from headscope.jobs.identity import comparable
 
 FORMAT_VERSION = 1
@@ -139,9 +140,7 @@ def check_resumable(path: PathLike) -> Path:
 
 
 @contextmanager
-def open_store(
-    folder: Path, identity: Mapping[str, Any], run: Mapping[str, Any]
-) -> Iterator[Store]:
+def open_store(folder: Path, identity: Mapping[str, Any], run: RunRecord) -> Iterator[Store]:
     """Lock the folder for one process. `run` is kept from the first one, and not compared."""
     fresh = json.loads(
         json.dumps({"format_version": FORMAT_VERSION, "identity": identity, "run": run})

@@ -110,8 +110,8 @@ def attend(
     unmasked = not explicit and queries.plainly_causal and sees_all
 
     def mix(part: Rows) -> Tensor:
-        own = _by_head(part.as_queries(part.take(q, queries)))
-        qkv = own, _by_head(k[:, :, : part.reach]), _by_head(v[:, :, : part.reach])
+        part_q = _by_head(part.as_queries(part.take(q, queries)))
+        qkv = part_q, _by_head(k[:, :, : part.reach]), _by_head(v[:, :, : part.reach])
         visible = None if unmasked else part.visible(scoring.window, scoring.streaming)[:, None]
         if explicit:
             hook = None if on_pattern is None else lambda pattern: on_pattern(pattern, part)

@@ -1,5 +1,6 @@
 """A brief comparison of an accelerator with the CPU, before it is trusted with a model."""
 
+import math
 from functools import cache
 
 import torch
@@ -24,7 +25,7 @@ def _network(device: torch.device, dtype: torch.dtype) -> Network:
     generator = torch.Generator("cpu").manual_seed(0)
 
     def random(*shape: int) -> Tensor:
-        return (torch.randn(shape, generator=generator, device="cpu") / shape[-1] ** 0.5).to(
+        return (torch.randn(shape, generator=generator, device="cpu") / math.sqrt(shape[-1])).to(
             device, dtype
         )
 
@@ -55,7 +56,7 @@ def _outcomes(device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
     outcomes = {}
     for name, batch in batches.items():
         stream = network.embed(batch.rows()).requires_grad_()
-        residual = network.forward(batch.rows(), {(0, "resid"): lambda x, rows, s=stream: s})  # type: ignore[misc]
+        residual = network.forward(batch.rows(), {(0, "resid"): lambda x, rows, s=stream: s})
         logits = network.logits(network.final_norm(residual))
         outcomes[name] = logits.detach().cpu()
         outcomes[f"gradients of {name}"] = torch.autograd.grad(logits.square().sum(), stream)[

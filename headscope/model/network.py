@@ -108,7 +108,7 @@ PLAIN = Products()
 class Cache:
     """Activations kept from one pass, each as [1, row, …] with the rows it holds."""
 
-    kept: dict[Place, tuple[Tensor, Rows]] = field(default_factory=dict)
+    activations: dict[Place, tuple[Tensor, Rows]] = field(default_factory=dict)
 
     def keepers(self, places: Iterable[Place], after: Hooks | None = None) -> dict[Place, Hook]:
         """Hooks that fill this cache. They include the hooks `after`, and keep what those give."""
@@ -117,16 +117,16 @@ class Cache:
 
     def _keep(self, place: Place, after: Hooks, x: Tensor, rows: Rows) -> Tensor:
         x = _hooked(after, place, x, rows)
-        self.kept[place] = x.contiguous(), rows  # a view of k would hold q and v too
+        self.activations[place] = x.contiguous(), rows  # a view of k would hold q and v too
         return x
 
     def at(self, place: Place, rows: Rows) -> Tensor:
-        return rows.take(*self.kept[place])
+        return rows.take(*self.activations[place])
 
     def around(self, place: Place, x: Tensor, rows: Rows) -> Tensor:
         """Keys or values as a grid: `x` at `rows`, and what was kept everywhere else."""
-        kept, everywhere = self.kept[place]
-        return everywhere.as_keys(rows.put(x, everywhere, kept))
+        unedited, everywhere = self.activations[place]
+        return everywhere.as_keys(rows.put(x, everywhere, unedited))
 
 
 @dataclass(frozen=True, eq=False)

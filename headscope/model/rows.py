@@ -197,17 +197,17 @@ class Rows:
         """[batch, query, key]. An empty query seat sees the first key, so no softmax is 0/0."""
         if (window, streaming) not in self._visible:
             batch = self.batch
-            own, slots = send(self.seated(), batch.device), batch.slots[: self.reach]
-            visible = send(slots, batch.device) <= own[..., None]
+            seats, slots = send(self.seated(), batch.device), batch.slots[: self.reach]
+            visible = send(slots, batch.device) <= seats[..., None]
             if batch.branch.max() > 1:
                 branch = send(batch.branch[:, slots], batch.device)
                 visible &= (branch[:, None] == 0) | (
-                    branch[:, None] == branch.gather(1, own)[..., None]
+                    branch[:, None] == branch.gather(1, seats)[..., None]
                 )
             for width, sinks in ((window, 0), (streaming, SINKS)):
                 if width is not None:
                     positions = send(batch.positions[:, slots], batch.device)
-                    near = positions[:, None] > positions.gather(1, own)[..., None] - width
+                    near = positions[:, None] > positions.gather(1, seats)[..., None] - width
                     visible &= near | (positions[:, None] < sinks)
             self._visible[window, streaming] = visible
         return self._visible[window, streaming]

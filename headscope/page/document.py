@@ -16,6 +16,7 @@ from markupsafe import Markup
 from headscope.data.tokenizer import printable
 from headscope.data.writing import PathLike, check_writable, whole_file
 from headscope.errors import HeadscopeError, require_count
+from headscope.front.record import RunRecord
 from headscope.model.devices import in_units
 from headscope.model.nodes import Head, HeadLike, parse_head, parse_heads
 from headscope.page.patterns import Patterns
@@ -40,7 +41,7 @@ class Report(Result):
 
     def __init__(
         self,
-        run: dict[str, Any],
+        run: RunRecord,
         df: pd.DataFrame,
         patterns: Patterns,
         data: dict[str, Any],

@@ -113,7 +113,7 @@ def collect(
         )
 
     def pattern(cache: Cache, head: Head) -> NDArray[np.float32]:
-        (q, rows), (k, _) = cache.kept[head.layer, "q"], cache.kept[head.layer, "k"]
+        (q, rows), (k, _) = cache.activations[head.layer, "q"], cache.activations[head.layer, "k"]
         own, scoring = [network.index_of(head)], network.blocks[head.layer].attention.scoring
         found = pattern_of(q[:, :, own], rows.as_keys(k[:, :, own]), rows, scoring)[0, 0, 0]
         if not found.isfinite().all():

@@ -14,6 +14,7 @@ from rich.console import Console, Group
 
 from headscope.data.writing import PathLike, check_writable, whole_file
 from headscope.errors import HeadscopeError, require_choice, require_count
+from headscope.front.record import RunRecord
 from headscope.model.nodes import parse_head, parse_heads
 from headscope.results import files
 from headscope.results.rows import row_names, set_column
@@ -53,7 +54,7 @@ class Result(ABC):
 
     def __init__(
         self,
-        run: dict[str, Any],
+        run: RunRecord,
         baseline: float | None,
         df: pd.DataFrame,
         tables: Mapping[str, pd.DataFrame],

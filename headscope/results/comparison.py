@@ -1,11 +1,12 @@
 """Several results side by side."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import pandas as pd
 
 from headscope.errors import HeadscopeError, warn
+from headscope.front.record import RunRecord
 from headscope.results import files
 from headscope.results.base import Result
 from headscope.results.rows import row_names
@@ -97,12 +98,12 @@ class Comparison(Result):
         plots.entitle(ax, self._title(), f"the {len(shown)} rows of the largest {by}")
 
 
-def _described(run: dict[str, Any]) -> str:
+def _described(run: RunRecord) -> str:
     data = f" on {data_title(run)}" if run["data"] else ""
     return f"{'partial ' * ('partial' in run)}{run['command']} of {run['model']['name']}{data}"
 
 
-def _traits(run: dict[str, Any]) -> dict[str, str]:
+def _traits(run: RunRecord) -> dict[str, str]:
     model, data = run["model"], run["data"] or {}
     revision = model.get("revision_name") or (model["revision"] or "")[:7]
     settings = {**run["options"], "seed": run["seed"], "dtype": model["dtype"]}
@@ -116,7 +117,7 @@ def _traits(run: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _names(runs: Sequence[dict[str, Any]]) -> list[str]:
+def _names(runs: Sequence[RunRecord]) -> list[str]:
     """By as few of the things that differ as tell the results apart."""
     traits, parts = [_traits(run) for run in runs], [[] for _ in runs]  # type: ignore[var-annotated]
     for key in traits[0]:
@@ -185,7 +186,7 @@ def line_up(results: Sequence[Result], names: Sequence[str] | None, by: str | No
     values = table[names]
     spread = (values.max(axis=1) - values.min(axis=1)).where(values.count(axis=1) > 1)
     correlations = values.corr("spearman").iloc[0].to_numpy()
-    run = {
+    run: RunRecord = {
         "format_version": files.FORMAT_VERSION,
         "command": "compare",
         "options": {"by": by},

@@ -97,10 +97,10 @@ class Detection(Result):
         if matches := rules.get("induction"):
             rules["induction"] = f"{matches}, copying > 0"
             rules["anti_induction"] = f"{matches}, copying ≤ 0"
-        found = {role: self.with_role(role) for role in rules}
+        holders = {role: self.with_role(role) for role in rules}
         rows = [
             [role, rules[role], " ".join(heads) or "none"]
-            for role, heads in found.items()
+            for role, heads in holders.items()
             if heads or role == self.ranked_by
         ]
         return Table(["<role", "<rule", "<heads"], rows)

@@ -1,11 +1,11 @@
 """The printed table of effects with intervals."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import pandas as pd
 
 from headscope.data.examples import counted
+from headscope.front.record import RunRecord
 from headscope.results.rows import set_column
 from headscope.results.sheet import Bar, Table, bars, digits_for, number, with_groups
 
@@ -24,7 +24,7 @@ def interval_notes(rows: pd.DataFrame) -> list[str]:
     )
 
 
-def reference_facts(run: Mapping[str, Any]) -> list[tuple[str, str]]:
+def reference_facts(run: RunRecord) -> list[tuple[str, str]]:
     """Where the values that replace a node came from."""
     reference, mean_by = run.get("reference"), run["options"].get("mean_by")
     if mean_by is None:

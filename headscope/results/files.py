@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from headscope.errors import HeadscopeError, first_line
+from headscope.front.record import RunRecord
 
 FORMAT_VERSION = 1
 # A CSV or Parquet file that version 1 cannot hold. Others stay readable to earlier releases.
@@ -29,7 +30,7 @@ _FORMULA = re.compile(r"\s*[=+\-@]|['\t\r]")
 
 
 class Contents(NamedTuple):
-    run: dict[str, Any]
+    run: RunRecord
     baseline: float | None
     rows: pd.DataFrame
     tables: Mapping[str, pd.DataFrame]

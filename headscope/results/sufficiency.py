@@ -98,8 +98,8 @@ class Sufficiency(Effects):
             return (
                 "kept = exp(−effect): the probability of the scored tokens, over the whole model's"
             )
-        own = ", which is a share only if 0 means no behaviour" * self._metric.endswith("()")
-        return f"kept = the {self._metric} with the rest ablated, over the whole model's{own}"
+        caveat = ", which is a share only if 0 means no behaviour" * self._metric.endswith("()")
+        return f"kept = the {self._metric} with the rest ablated, over the whole model's{caveat}"
 
     def summary(self) -> str:
         """The finding, in a sentence or two."""

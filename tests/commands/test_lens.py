@@ -80,3 +80,13 @@ def test_the_command_prints_draws_and_saves(cli, folder, tmp_path, options):
     assert out.split() == repr(stored).split()
     assert_frame_equal(hs.read(stored.save(tmp_path / "b.parquet")).df, stored.df)
     assert options or stored.df["node"].tolist() == ["resid0", "resid1", "resid2", "resid3"]
+
+
+def test_a_position_predicts_only_the_first_token_of_a_long_answer(theirs, model):
+    data = PAIRS[:1].assign(answer="a cat sat", wrong="in the")
+    (example,) = to_examples(data, model.tokenizer)
+    assert len(example.answers[0]) > 1
+    early = log_probs(theirs, example.tokens, "resid2")
+    expected = early[:, example.answers[0][0]] - early[:, example.wrong[0][0]]
+    rows = hs.lens(model, data, nodes="resid2", by_position=True).df
+    assert rows["value"].to_numpy() == pytest.approx(expected.numpy(), abs=1e-4)

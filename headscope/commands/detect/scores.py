@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,6 +18,7 @@ from headscope.engine.intervals import Floats, mean_interval
 from headscope.engine.progress import OnProgress, silent
 from headscope.errors import HeadscopeError
 from headscope.front.model import Model
+from headscope.front.record import RunRecord
 from headscope.model.devices import fetch, send
 from headscope.model.network import Hook
 from headscope.model.nodes import Head, Place, Position
@@ -211,7 +211,7 @@ def score_table(scores: Scores) -> pd.DataFrame:
 
 
 def as_result(
-    scores: Scores, shown: Sequence[Head], targets: Mapping[str, Target], run: dict[str, Any]
+    scores: Scores, shown: Sequence[Head], targets: Mapping[str, Target], run: RunRecord
 ) -> Detection:
     """The result for the heads `shown`, which may be fewer than were measured."""
     is_shown = np.isin(list(map(str, scores.heads)), list(map(str, shown)))

@@ -33,6 +33,7 @@ from headscope.engine.metrics import MetricLike, choose_metric
 from headscope.engine.progress import progress_bar, staged
 from headscope.errors import HeadscopeError, require_choice, require_count, warn
 from headscope.front.model import Model
+from headscope.front.record import RunRecord
 from headscope.model.network import Network
 from headscope.results.base import safeguarding
 from headscope.results.files import records
@@ -218,7 +219,7 @@ def _check_behaviour(pruner: Pruner) -> None:
 
 
 def _pruned(
-    pruner: Pruner, request: Request, job: Job, loop: Loop, run: dict[str, Any], material: Material
+    pruner: Pruner, request: Request, job: Job, loop: Loop, run: RunRecord, material: Material
 ) -> tuple[Pruning, Network]:
     settings, further = pruner.settings, dict[str, pd.DataFrame]()
 

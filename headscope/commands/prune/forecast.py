@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import pandas as pd
 import psutil
@@ -21,6 +20,7 @@ from headscope.engine.batching import Budget
 from headscope.engine.metrics import METRICS
 from headscope.engine.sweep import measure
 from headscope.errors import HeadscopeError
+from headscope.front.record import RunRecord
 from headscope.model.devices import in_units, room_for_weights
 from headscope.model.network import Network
 from headscope.results.pruning import PruningForecast
@@ -154,7 +154,7 @@ class Costs:
         }
         return {name: flops for name, flops in stages.items() if flops}
 
-    def forecast(self, run: dict[str, Any], budget: Budget) -> PruningForecast:
+    def forecast(self, run: RunRecord, budget: Budget) -> PruningForecast:
         network, calibration = self.network, self.material.calibration
         piece = sample_of(calibration.items, _TIMED_TOKENS)
         for _ in range(2):  # the first pass also loads the weights and kernels
@@ -181,5 +181,5 @@ class Costs:
             "seconds": stages["seconds"].sum(),
             "working_bytes": math.ceil(held + max(needs)),
         }
-        record = {**run, "dry_run": True}
+        record: RunRecord = {**run, "dry_run": True}
         return PruningForecast(record, None, pd.DataFrame([row]), {"stages": stages})

@@ -91,7 +91,7 @@ def sample_of(examples: Sequence[Example], tokens: int, offset: int = 0) -> Sequ
     """`spread_over`; but of a mix, every part gives its share."""
     if not isinstance(examples, Mix):
         return spread_over(examples, tokens, offset)
-    sample, total = [], size_of(examples)
+    sample, total = list[Example](), size_of(examples)
     for name, part in examples.parts.items():
         share = math.ceil(tokens * size_of(part) / total)
         chosen = spread_over(part, share, offset)

@@ -115,7 +115,7 @@ def trace(
 
     settings = {"method": method, "metric": scoring.name, "edges": edges, "faithfulness": target}
     run = request.record(training, **settings, layer=layers, controls=controls, steps=steps)
-    run |= {"held_out": held_out.record(), "notes": notes, "circuit": saved and saved.name}
+    run |= {"held_out": held_out.record(), "notes": notes, "circuit": saved.name if saved else None}
     run["graph"] = {**shape_for_mib(model), "merged": graph.merged}
     run["found_on"] = saved.found_on if saved else fingerprints(training.items)
     with job.loop(run, scoring, training) as loop:

@@ -46,7 +46,7 @@ class Pairs:
         self.corrupt, self.corrupt_final, everywhere = Cache(), final, batch.rows()
         for place in keys | places:
             rows = everywhere if place in keys else self.rows_at(place)
-            self.corrupt.kept[place] = source(place, final, rows), rows
+            self.corrupt.activations[place] = source(place, final, rows), rows
 
     def rows_at(self, place: Place) -> Rows:
         """Past its keys and values, the last layer runs only where something is scored."""
