@@ -50,6 +50,7 @@ class PrunedAttention(nn.Module):
         groups = [head // getattr(stock, "num_key_value_groups", 1) for head in heads]
         self.sources = [sorted(set(groups)).index(group) for group in groups]
         self.counts = [len(heads), *[len(set(groups))] * 2]
+        self.has_even_groups = len({groups.count(group) for group in groups}) == 1
         self.cap = getattr(stock, "attn_logit_softcapping", None)
         self.turns = getattr(stock, "use_rope", True)
         sizes = [count * self.d_head for count in self.counts]
@@ -113,8 +114,6 @@ class PrunedAttention(nn.Module):
             q, k = _rotate(q, *position_embeddings), _rotate(k, *position_embeddings)
         if cache is not None:
             k, v = cache.update(k, v, self.layer_idx)
-        if self.counts[1] < self.counts[0]:
-            k, v = k[:, self.sources], v[:, self.sources]
         mask = None if attention_mask is None else attention_mask[..., : k.shape[2]]
         if self.kind == "gpt_neo":
             mask = _gpt_neo_mask(self.config, self.layer_idx, q, k, mask)
@@ -122,8 +121,15 @@ class PrunedAttention(nn.Module):
 
     def _mix(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         causal = mask is None and q.shape[2] > 1
+        shared = self.counts[1] < self.counts[0]
+        # Repeating keys copies the whole cache at every token. Even groups can read it in place,
+        # though under a mask CUDA would then take its slowest kernel.
+        if shared and not (self.has_even_groups and mask is None and self.cap is None):
+            k, v, shared = k[:, self.sources], v[:, self.sources], False
         if self.cap is None:
-            return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=self.scale)
+            return F.scaled_dot_product_attention(
+                q, k, v, mask, is_causal=causal, scale=self.scale, enable_gqa=shared
+            )
         scores = (q @ k.mT * (self.scale / self.cap)).tanh() * self.cap
         if causal:
             mask = q.new_ones(scores.shape[-2:], dtype=torch.bool).tril()

@@ -12,6 +12,7 @@ from headscope.model.attention import Scoring
 from headscope.model.layers import ACTIVATIONS, MLP, Linear, NoNorm, Norm, Rotary
 from headscope.model.network import Block, Network
 from headscope.model.projections import Attention
+from headscope.weights.card import REPAIRS
 from headscope.weights.checkpoint import Checkpoint
 
 # Not `dynamic`, whose frequencies depend on what the model has run before.
@@ -84,7 +85,7 @@ def kept_heads(config: Any, name: str) -> list[tuple[int, ...]]:
             and isinstance(record["dense"], bool)
             and all(
                 {"model", "method", "data", "removed", "summary"} <= step.keys()
-                and step["repair"] in ("none", "mean", "refit")
+                and step["repair"] in REPAIRS
                 for step in record["history"]
             )
         )
