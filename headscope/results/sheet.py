@@ -135,7 +135,8 @@ def _html_cell(cell: str | Bar, column: str, tag: str = "td") -> str:
 def for_notebook(sheet: Sheet, figure: str = "") -> str:
     """`figure` is a PNG in base64."""
     parts = [f"<b>{_escape(sheet.title)}</b>"]
-    parts += [f"<div><i>{_escape(name)}:</i> {_escape(text)}</div>" for name, text in sheet.facts]
+    for name, text in sheet.facts:  # one with no name goes on from the last
+        parts.append(f"<div>{f'<i>{_escape(name)}:</i> ' * bool(name)}{_escape(text)}</div>")
     if figure:
         parts.append(f'<img alt="{html.escape(sheet.title)}" src="data:image/png;base64,{figure}">')
     for table in sheet.tables:

@@ -142,6 +142,7 @@ def trace(
         senders, receivers = graph.names()
         rows = pd.DataFrame({"sender": senders, "receiver": receivers, "effect": effects})
         rows = rows.assign(in_circuit=ranking.places < size, score=ranking.scores)
+        rows["rank"] = ranking.places + 1
         run["notes"] = [*notes, *proof.notes]
         heads = [Node.of(head) for head in model.heads if head in graph.senders]
         # A cluster's driver may be too small to run the model.
