@@ -221,7 +221,11 @@ def report(
     model: Model,
     results: Annotated[
         list[str] | None,
-        optional("FILE", "Add a saved ablate, patch or prune result. May be repeated."),
+        optional(
+            "FILE",
+            "Add a tab for a saved trace, ablate, patch, prune, lens, generate or retrieval "
+            "result. May be repeated.",
+        ),
     ] = None,
     exact: Annotated[bool, Option("--exact", help="Measure effects exactly; far slower.")] = False,
     examples: Annotated[

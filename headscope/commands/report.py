@@ -1,5 +1,6 @@
 """The verb that makes a page."""
 
+import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 
+from headscope import tasks
 from headscope.commands import circuits as weights
 from headscope.commands import composition
 from headscope.commands.detect import role_cache, targets
@@ -18,10 +20,11 @@ from headscope.commands.request import ModelLike, Options, Request
 from headscope.commands.variants import one_at_a_time
 from headscope.data.examples import Examples, Tokens
 from headscope.data.sources import AsText, Data
+from headscope.data.task import Task
 from headscope.data.text import SAMPLE, text_windows
 from headscope.data.tokenizer import printable
 from headscope.engine.experiment import Experiment
-from headscope.engine.loop import Loop
+from headscope.engine.loop import Loop, Worker
 from headscope.engine.metrics import choose_metric
 from headscope.engine.progress import progress_bar
 from headscope.engine.replacements import Mean
@@ -30,11 +33,16 @@ from headscope.front.model import Model
 from headscope.front.record import RunRecord
 from headscope.model.nodes import HEAD_SITES, Head, Node
 from headscope.page import measures, passages, patterns
-from headscope.page.document import PAGE_SUFFIXES, Report
+from headscope.page.added import check_addable, tab_of
+from headscope.page.document import PAGE_SUFFIXES, Report, as_json
+from headscope.page.hints import without_hints
+from headscope.page.lens import lens_of
+from headscope.page.text import prompt_data
 from headscope.results.base import Result
 from headscope.results.detection import Detection
 from headscope.results.effects import Effects
 from headscope.results.rows import row_names
+from headscope.results.trace import Trace
 
 # The name is cut into several tokens, which only a look at its first use can complete.
 PROMPT = "Mr Quillibrand fed the otter. Later that day, the otter followed Mr Quillibrand home."
@@ -56,8 +64,10 @@ def report(
     """A page of every head's attention on some prompts, with what the head does.
 
     Args:
-        data: the prompts to show; by default a short one that shows induction.
-        results: results of `ablate`, `patch` or `prune`, or their files, as further views.
+        data: the prompts to show; by default the task of an added circuit, or else a short
+            prompt that shows induction.
+        results: results or their files, each for a tab of its own: of `trace`, `ablate`, `patch`,
+            `prune`, `lens` or `generate`, or of `detect` on the retrieval task.
         exact: measure ablation effects exactly, which takes far longer than estimating them.
         examples: how many to show: by default all prompts, 4 of a task or table, 1 of a text.
         options: `text` may join the prompts here. It gives each head's strongest passages.
@@ -69,9 +79,10 @@ def report(
     beside = options.pop("text", None) if has_prompts else None
     request = Request("report", model, data, options, out_suffixes=PAGE_SUFFIXES)
     added = _named(results)
-    loaded, heads, given = request.model, request.heads, request.examples([PROMPT])
-    for result in added.values():
-        measures.check_addable(result, loaded)
+    loaded, heads = request.model, request.heads
+    for label, result in added.items():
+        check_addable(result, label, loaded)
+    given = request.examples(_task_of_circuit(added.values(), request) or [PROMPT])
     text = given if given.details["kind"] == "text" else None
     shown = _first(
         given, limit or (1 if text else _EXAMPLES if "source" in given.details else len(given))
@@ -80,8 +91,13 @@ def report(
     patterns.count_weights(shown.prompts, len(heads))
     run = request.record(shown, exact=bool(exact), title=title and str(title), results=list(added))
 
+    tabs = [tab_of(result, label) for label, result in added.items()]
+    with progress_bar("Reading the lens", request.progress) as progress:
+        readout = Worker(loaded.network, request.budget).readout
+        lens = lens_of(loaded, readout, shown.items, progress)
+    taken = len(as_json([lens, *((tab.data, tab.figure) for tab in tabs)]).encode())
     with progress_bar("Reading patterns", request.progress) as progress:
-        packed = patterns.collect(loaded.network, shown.items, heads, progress)
+        packed = patterns.collect(loaded.network, shown.items, heads, progress, taken)
     scores, effects = _scores(request), _effects(request, text or given, exact, run)
     run |= {
         "scores": scores.run["data"],
@@ -102,17 +118,14 @@ def report(
             }
             for head, roles in zip(heads, scores.df["roles"], strict=True)
         ],
-        "prompts": [_shown(loaded, tokens) for tokens in shown.prompts],
-        "measures": [
-            *measures.scores(scores),
-            *measures.effects(effects),
-            *(x for label, result in added.items() for x in measures.added(result, label)),
-        ],
+        "prompts": prompt_data(loaded.tokenizer, shown.prompts),
+        "measures": [*measures.scores(scores), *measures.effects(effects)],
+        "lens": lens,
         "effectsNote": _effects_note(effects),
         "composition": {"chance": loaded.d_model**-0.5, "rotary": loaded.is_rotary},
     }
     rows = scores.df.join(effects.df[["effect", "low", "high", "kl"]]).assign(exact=bool(exact))
-    return request.deliver(Report(run, rows, packed, page, added))
+    return request.deliver(Report(run, rows, packed, page, tabs))
 
 
 def _named(results: Any) -> dict[str, Result]:
@@ -137,12 +150,15 @@ def _first(examples: Examples, count: int) -> Examples:
     return replace(examples, items=examples.items[:count], summary=summary)
 
 
-def _shown(model: Model, tokens: Tokens) -> dict[str, Any]:
-    labels, tokenizer = model.tokenizer.labels(tokens), model.tokenizer
-    text = (
-        tokenizer.decode(tokenizer.without_start(tokens)) if tokenizer.backend else " ".join(labels)
-    )
-    return {"labels": labels, "text": text.strip("\ufffd")}  # a window may cut a character
+def _task_of_circuit(results: Iterable[Result], request: Request) -> Task | None:
+    """A circuit's heads are best seen at work on the prompts that it was found on."""
+    found_on = next((r.run["data"] for r in results if isinstance(r, Trace)), None)
+    if request.has_data or not found_on or found_on["kind"] != "task":
+        return None
+    if not (make := tasks.BY_NAME.get(found_on["source"])):
+        return None
+    settings = inspect.signature(make).parameters.keys() & found_on.keys() - {"text", "columns"}
+    return make(**{name: found_on[name] for name in settings})
 
 
 def _scores(request: Request) -> Detection:
@@ -177,7 +193,7 @@ def _effects_note(effects: Effects) -> str:
     caveat = (
         " The interval leaves out the error of estimating." * effects.run["options"]["estimate"]
     )
-    return f"On {source or printable(data['summary'])}.{caveat}"
+    return f"On {source or printable(without_hints(data['summary']))}.{caveat}"
 
 
 def _moved(model: Model, prompts: Sequence[Tokens], packed: patterns.Patterns) -> dict[Head, Any]:

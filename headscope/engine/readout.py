@@ -84,6 +84,17 @@ class Readout:
             tokens = torch.cat([tokens, local.indices + number * size], -1).gather(-1, order)
         return tokens.view(*hidden.shape[:-1], -1)
 
+    def leading(self, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """`likeliest` and `normalizer`, for the price of one product with the unembedding."""
+        logs, size = self._new_logs(hidden), len(self._parts[0])
+        logits, tokens = [], []
+        for number, (_, peak, odds) in enumerate(self._scan(hidden, logs)):
+            local = odds.topk(min(count, odds.shape[-1]))
+            logits.append(local.values.log() + peak)
+            tokens.append(local.indices + number * size)
+        best = torch.cat(tokens, -1).gather(-1, torch.cat(logits, -1).topk(count).indices)
+        return best.view(*hidden.shape[:-1], -1), logs.logsumexp(0).view(hidden.shape[:-1])
+
     def slope(self, logits: Tensor) -> Tensor | float:
         """Of the cap, at logits that have not passed it yet."""
         return 1.0 if self.cap is None else 1 - (logits / self.cap).tanh().square()

@@ -4,7 +4,7 @@ import base64
 import decimal
 import html
 import json
-from collections.abc import Mapping
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar
@@ -13,13 +13,16 @@ import jinja2
 import pandas as pd
 from markupsafe import Markup
 
-from headscope.data.tokenizer import printable
+from headscope.data.examples import counted
 from headscope.data.writing import PathLike, check_writable, whole_file
 from headscope.errors import HeadscopeError, require_count
 from headscope.front.record import RunRecord
 from headscope.model.devices import in_units
 from headscope.model.nodes import Head, HeadLike, parse_head, parse_heads
+from headscope.page.added import Tab
+from headscope.page.hints import without_hints
 from headscope.page.patterns import Patterns
+from headscope.page.text import as_written
 from headscope.results.base import FIGURE_SUFFIXES, Result
 from headscope.results.rows import row_names
 from headscope.results.sheet import Sheet, Table, number
@@ -30,7 +33,9 @@ if TYPE_CHECKING:
 
 PAGE_SUFFIXES = (".html", ".htm")
 _HERE = Path(__file__).parent
-_SCRIPTS = ("scales.js", "patterns.js", "overview.js", "heatmap.js", "panel.js", "main.js")
+_SCRIPTS = (
+    "elements colours patterns state overview heatmap text panel cells maps lens diagram circuit main"
+).split()
 _MOST_DRAWN = 16
 
 
@@ -45,7 +50,7 @@ class Report(Result):
         df: pd.DataFrame,
         patterns: Patterns,
         data: dict[str, Any],
-        added: Mapping[str, Result],
+        added: Sequence[Tab],
     ) -> None:
         super().__init__(run, None, df, {})
         self._patterns, self._data, self._added = patterns, data, added
@@ -91,7 +96,15 @@ class Report(Result):
         if self._saved:
             note = f"open {self._saved} ({in_units(len(self.html.encode()))}) in a browser"
         table = Table(["<head", "induction", "effect", "<roles"], cells)
-        return Sheet(f"Report on {len(self.df)} heads", self._facts(), [table], [note])
+        return Sheet(f"Report on {counted(len(self.df), 'head')}", self._facts(), [table], [note])
+
+    def _settings(self) -> str:
+        shown = [f"seed {self.run['seed']}"]
+        for name, value in self.run["options"].items():
+            if value not in (None, False, []) and name not in ("title", "results"):
+                words = ", ".join(map(str, value)) if isinstance(value, list) else value
+                shown.append(name.replace("_", " ") + f" {words}" * (value is not True))
+        return "; ".join(shown)
 
     @cached_property
     def html(self) -> str:
@@ -106,22 +119,21 @@ class Report(Result):
             "blobs": blobs,
             "code": patterns.code._asdict(),
             "first": self.top(1)[0],
+            "results": [tab.data for tab in self._added],
         }
-        as_json = json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
         environment = jinja2.Environment(
             autoescape=True, undefined=jinja2.StrictUndefined, finalize=_printable
         )
         return environment.from_string(_source("report.html.jinja")).render(
             title=self.run["options"]["title"] or f"Attention heads of {self.run['model']['name']}",
-            facts=self._facts(),
+            facts=[(name, without_hints(text)) for name, text in self._facts()],
             run=self.run,
             prompts=self._data["prompts"],
-            settings={k: v for k, v in self.run["options"].items() if v not in (None, False, [])},
-            # A result's own display escapes everything that it shows.
-            added={label: Markup(result._repr_html_()) for label, result in self._added.items()},
-            style=Markup(_source("report.css")),
-            script=Markup("\n".join(map(_source, _SCRIPTS))),
-            data=Markup(as_json),
+            settings=self._settings(),
+            added=self._added,
+            style=Markup(_source("report.css") + _source("views.css")),
+            script=Markup("\n".join(_source(f"{name}.js") for name in _SCRIPTS)),
+            data=Markup(as_json(data)),
         )
 
     def _repr_html_(self) -> str:
@@ -196,6 +208,12 @@ class Report(Result):
         figure.savefig(stream, format=kind, dpi=2 * dpi)
 
 
+def as_json(data: object) -> str:
+    """Safe inside a script element."""
+    text = json.dumps(data, separators=(",", ":"), allow_nan=False, ensure_ascii=False)
+    return text.replace("<", "\\u003c").encode(errors="backslashreplace").decode()
+
+
 def _at_most(error: float) -> str:
     """Rounded up, to two figures."""
     return f"{decimal.Context(2, decimal.ROUND_UP).create_decimal(error):f}"
@@ -208,4 +226,4 @@ def _source(name: str) -> str:
 def _printable(value: object) -> object:
     if type(value) is not str:
         return value
-    return "\n".join(map(printable, value.split("\n")))
+    return "\n".join(map(as_written, value.split("\n")))

@@ -1,51 +1,62 @@
 // One pattern with its token labels. A long one zooms in where it is clicked.
 
-const ZOOMED = 32;
 const LINE = 10; // the least height of a label, in pixels
+let marks = 0;
 
 class Heatmap {
-  constructor(onPoint) {
-    this.canvas = element("canvas");
-    this.mark = element("div", { className: "mark", hidden: true });
-    this.cells = element("div", { className: "cells" }, this.canvas, this.mark);
-    this.rows = element("canvas", { className: "rows" });
-    this.columns = element("canvas", { className: "columns" });
+  // A cell is { query, key }. `onChoose` is also told whether to zoom in, or out.
+  constructor(onPoint, onChoose) {
+    this.canvas = element("canvas", { "aria-hidden": true });
+    // To a screen reader this is a grid, of which only the marked cell exists at a time.
+    this.mark = element("div", { className: "mark", role: "gridcell" });
+    this.markedRow = element("div", { role: "row" }, this.mark);
+    this.cells = element("div", { className: "cells", role: "grid", tabIndex: 0 }, this.canvas, this.markedRow);
+    this.rows = element("canvas", { className: "rows", "aria-hidden": true });
+    this.columns = element("canvas", { className: "columns", "aria-hidden": true });
     const corner = element("div", { className: "corner" }, "query ↑\nkey →");
     this.root = element("div", { className: "heatmap" }, this.rows, this.cells, corner, this.columns);
-    this.cells.addEventListener("pointermove", (event) => onPoint(this.cellAt(event)));
+
+    let pressed = null; // a click's own place is rounded, and may be moved to suit a finger
+    this.cells.addEventListener("pointerdown", (event) => { pressed = event; });
+    this.cells.addEventListener("pointermove", (event) => event.pointerType === "touch" || onPoint(this.cellAt(event)));
     this.cells.addEventListener("pointerleave", () => onPoint(null));
     this.cells.addEventListener("click", (event) => {
-      this.zoom(this.cellAt(event));
-      onPoint(this.cellAt(event));
+      const cell = this.cellAt(pressed ?? event);
+      pressed = null;
+      if (cell) onChoose(cell, true);
+    });
+    onSteps(this.cells, ([down, right]) => {
+      const query = clamp(this.cell.query + down, 0, this.pattern.size - 1);
+      onChoose({ query, key: clamp(this.cell.key + right, 0, query) });
+    });
+    this.cells.addEventListener("keydown", (event) => {
+      const zooms = { Enter: !state.zoom, " ": !state.zoom, "+": true, "=": true, "-": false }[event.key];
+      if (zooms === undefined || event.ctrlKey || event.metaKey) return;
+      event.preventDefault();
+      onChoose(this.cell, zooms);
     });
     new ResizeObserver(() => this.draw()).observe(this.cells);
   }
 
-  show(pattern, labels, hideFirst) {
-    if (labels !== this.labels) this.view = { top: 0, left: 0, span: pattern.size };
-    Object.assign(this, { pattern, labels, hideFirst });
-    this.draw();
-  }
-
-  get canZoom() { return this.pattern.size > 1.25 * ZOOMED; }
-
-  zoom(cell) {
-    const size = this.pattern.size;
-    if (!this.canZoom || (this.view.span === size && !cell)) return;
-    const start = (place) => Math.max(0, Math.min(size - ZOOMED, place - ZOOMED / 2));
-    this.view = this.view.span < size
-      ? { top: 0, left: 0, span: size } : { top: start(cell.query), left: start(cell.key), span: ZOOMED };
-    this.draw();
+  show(name, pattern, labels) {
+    const [top, left] = state.zoom ?? [0, 0];
+    const picture = [state.zoom, state.hide, isDark()].join();
+    const isNew = pattern !== this.pattern || picture !== this.picture;
+    this.view = { top, left, span: state.zoom ? ZOOMED : pattern.size };
+    Object.assign(this, { pattern, labels, picture });
+    Object.assign(this.cells, {
+      ariaLabel: `Pattern of ${name}${canZoom(pattern.size) ? "; Enter zooms" : ""}`,
+      ariaRowCount: pattern.size, ariaColCount: pattern.size,
+    });
+    this.cells.style.cursor = canZoom(pattern.size) && !state.zoom ? "zoom-in" : "";
+    if (isNew) this.draw();
   }
 
   draw() {
     const width = this.cells.clientWidth;
     if (!this.pattern || !width) return;
     this.side = Math.min(this.view.span, Math.floor(width * devicePixelRatio));
-    paint(this.canvas, this.pattern.pooled(this.view, this.side, this.hideFirst), this.side);
-    this.canvas.setAttribute("role", "img");
-    this.canvas.ariaLabel = "Attention pattern; the shaded text shows the same weights";
-    this.cells.style.cursor = !this.canZoom ? "" : this.view.span < this.pattern.size ? "zoom-out" : "zoom-in";
+    paint(this.canvas, this.pattern.pooled(this.view, this.side, state.hide), this.side);
     this.drawLabels(this.rows, this.view.top, width, false);
     this.drawLabels(this.columns, this.view.left, width, true);
   }
@@ -76,7 +87,7 @@ class Heatmap {
     const box = this.cells.getBoundingClientRect();
     const { top, left, span } = this.view;
     const covered = (share) => {
-      const pixel = Math.max(0, Math.min(this.side - 1, Math.floor(share * this.side)));
+      const pixel = clamp(Math.floor(share * this.side), 0, this.side - 1);
       return [pixel, pixel + 1].map((edge) => Math.ceil((edge * span) / this.side));
     };
     const rows = covered((event.clientY - box.top) / box.height);
@@ -84,18 +95,32 @@ class Heatmap {
     let best = null;
     for (let query = top + rows[0]; query < top + rows[1]; query++) {
       for (let key = left + columns[0]; key < Math.min(left + columns[1], query + 1); key++) {
-        const weight = this.pattern.weight(query, key, this.hideFirst);
+        const weight = this.pattern.weight(query, key, state.hide);
         if (!best || weight > best.weight) best = { query, key, weight };
       }
     }
     return best;
   }
 
-  point(cell) {
+  point(cell, words) {
     const { top, left, span } = this.view;
-    const places = cell ? [cell.query - top, cell.key - left] : [-1];
-    this.mark.hidden = places.some((place) => place < 0 || place >= span);
-    const [y, x, size] = [...places, 1].map((count) => `${(100 * count) / span}%`);
-    Object.assign(this.mark.style, { top: y, left: x, width: size, height: size });
+    const places = [cell.query - top, cell.key - left];
+    const isOutside = places.some((place) => place < 0 || place >= span);
+    const [y, x, size] = [...places, 1].map((count) => `${(100 * clamp(count, 0, span - 1 || 1)) / span}%`);
+    Object.assign(this.mark.style, { top: y, left: x, width: size, height: size, opacity: isOutside ? 0 : 1 });
+    this.cell = cell;
+    if (words === this.mark.ariaLabel) return;
+    this.markedRow.ariaRowIndex = cell.query + 1;
+    Object.assign(this.mark, { id: `mark-${++marks}`, ariaLabel: words, ariaColIndex: cell.key + 1 });
+    this.cells.setAttribute("aria-activedescendant", this.mark.id);
   }
+}
+
+// The corner of a zoomed view that holds `cell`: the present one, moved as little as will do.
+function zoomOn({ query, key }) {
+  return [query, key].map((place, axis) => {
+    const [start, near] = [state.zoom?.[axis], ZOOMED / 8];
+    const isNear = start != null && place >= start - near && place < start + ZOOMED + near;
+    return clamp(isNear ? clamp(start, place - ZOOMED + 1, place) : place - ZOOMED / 2, 0, promptSize() - ZOOMED);
+  });
 }

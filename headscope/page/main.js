@@ -1,56 +1,83 @@
-// What is chosen, and the controls that change it.
+// The tabs, the panels, and the controls that all views share.
 
-const heads = new Map(data.heads.map((head) => [head.name, head]));
-const state = { names: [], prompt: 0, hideFirst: false, from: true, pinned: null, hovered: null, cell: null };
 const overview = new Overview();
-const follow = () => panels.slice(0, state.names.length).forEach((panel) => panel.follow());
-const panels = [0, 1].map((index) => new Panel(state, follow, () => {
-  const [first] = state.names;
-  const partner = overview.neighbour(first, 0, 1) ?? overview.neighbour(first, 0, -1) ?? first;
-  choose(state.names.length > 1 ? [state.names[1 - index]] : [first, partner]);
+const panels = [0, 1].map((index) => new Panel(async () => {
+  const isClosing = state.names.length > 1;
+  await update({ names: isClosing ? [state.names[1 - index]] : [state.names[0], overview.partner(state.names[0])] });
+  panels[isClosing ? 0 : 1].button.focus({ preventScroll: true });
+  revealChoice();
 }));
-let latest = 0;
-
-// The query that gives the most to one key past the first: a telling place to start.
-function tellingToken(pattern) {
-  let [best, most] = [pattern.size - 1, 0];
-  for (let query = 2; query < pattern.size; query++) {
-    for (let key = 1; key <= query; key++) {
-      if (pattern.weight(query, key, false) > most) [best, most] = [query, pattern.weight(query, key, false)];
-    }
-  }
-  return best;
-}
+const sections = document.querySelectorAll(".result");
+// A view is built when it is first shown.
+const views = [
+  { id: "heads", label: "Heads", root: byId("overview"), build: () => overview, hasPanels: true },
+  { id: "lens", label: "Lens", root: byId("lens"), build: () => new Lens(byId("lens")) },
+  ...data.results.map(({ id, label, circuit, maps }, index) => {
+    const target = sections[index].querySelector(".drawn");
+    const build = () => (circuit ? new Circuit(circuit, target) : maps ? new Maps(maps, target) : { show() {} });
+    return { id, label, root: sections[index], build, hasPanels: Boolean(circuit || maps) };
+  }),
+];
+const shown = { patterns: new Map(), turn: 0 };
 
 async function showPanels() {
-  const turn = ++latest;
-  const patterns = await Promise.all(state.names.map((name) => Pattern.load(state.prompt, name)));
-  if (turn !== latest) return;
-  state.pinned ??= tellingToken(patterns[0]);
-  const isComparing = patterns.length > 1;
-  document.querySelector("main").classList.toggle("comparing", isComparing);
-  panels[1].root.hidden = !isComparing;
-  patterns.forEach((pattern, i) => panels[i].show(heads.get(state.names[i]), pattern, isComparing ? "Close" : "Compare"));
+  const { names, prompt, turn } = { ...state, turn: shown.turn };
+  const keys = names.map((name) => `${prompt} ${name}`);
+  if (!keys.every((key) => shown.patterns.has(key))) {
+    const loaded = await Promise.all(names.map(
+      (name, i) => shown.patterns.get(keys[i]) ?? (nodes.get(name).hasPattern ? Pattern.load(prompt, name) : null)));
+    if (turn !== shown.turn) return;
+    shown.patterns = new Map(keys.map((key, i) => [key, loaded[i]]));
+  }
+  const patterns = keys.map((key) => shown.patterns.get(key));
+  const token = state.token ?? patterns.find(Boolean)?.tellingQuery();
+  if (panels[1].root.contains(document.activeElement) && names.length < 2) panels[0].title.focus({ preventScroll: true });
+  panels[1].root.hidden = names.length < 2;
+  panels[1].pattern = null;
+  names.forEach((name, i) => panels[i].show(nodes.get(name), patterns[i], token));
+  const place = [keys, token, state.view].join();
+  if (place !== shown.place) revealToken(token);
+  shown.place = place;
 }
 
-function choose(names) {
-  state.names = names;
-  overview.mark(names);
-  // A page inside a notebook has no address of its own.
-  if (location.protocol !== "about:") history.replaceState(null, "", `#${names}`);
-  return showPanels();
-}
-
-function namesInAddress() {
-  return location.hash.slice(1).split(/,|%2C/i).filter((name) => heads.has(name)).slice(0, 2);
-}
-
-async function redraw() {
+async function render() {
+  const turn = ++shown.turn;
+  const view = views.find(({ id }) => id === state.view);
   delete document.body.dataset.drawn;
-  const turn = overview.turn + 1;
-  overview.arrange();
-  await Promise.all([showPanels(), overview.draw(state.prompt, state.hideFirst)]);
-  if (turn === overview.turn) document.body.dataset.drawn = Math.round(performance.now());
+  for (const other of views) {
+    other.root.hidden = other !== view;
+    other.tab.ariaSelected = String(other === view);
+  }
+  rove(byId("tabs"), view.tab);
+  byId("prompt").value = state.prompt;
+  byId("hide-first").checked = state.hide;
+  byId("panels").hidden = !view.hasPanels;
+  document.querySelector("main").className = !view.hasPanels ? "alone"
+    : `${view.id === "heads" ? "of-heads" : "of-result"}${state.names.length > 1 ? " comparing" : ""}`;
+  const drawing = (view.built ??= view.build()).show();
+  if (view.hasPanels) await showPanels();
+  Promise.resolve(drawing).then(() => {
+    if (turn === shown.turn) document.body.dataset.drawn = Math.round(performance.now());
+  });
+}
+
+// Brings the last chosen head's pattern on screen, and its outline too where both fit.
+function revealChoice() {
+  if (byId("panels").hidden) return;
+  const panel = panels[state.names.length - 1];
+  const isBeside = byId("panels").offsetLeft > views.find(({ id }) => id === state.view).root.offsetLeft;
+  if (isBeside && state.view === "heads") showOnScreen(overview.cells.get(state.names.at(-1)));
+  if (panel.pattern) showOnScreen(panel.heatmap.root);
+  showOnScreen(panel.top);
+}
+
+function followAddress() {
+  const { view, problems } = readAddress(hasAddress ? location.hash : "");
+  Object.assign(state, view);
+  Object.assign(pointed, { token: null, cell: null });
+  byId("note").textContent = problems.join(" ");
+  if (problems.length) showOnScreen(byId("note"));
+  return render();
 }
 
 function setTheme(dark) {
@@ -58,39 +85,47 @@ function setTheme(dark) {
   byId("theme").textContent = dark ? "Light" : "Dark";
 }
 
-document.addEventListener("click", (event) => {
+const openView = (id) => id === state.view || update({ view: id, edges: null, edge: null, cell: null });
+
+views.forEach((view, index) => {
+  view.root.id ||= `result-${index}`;
+  view.tab = element("button", {
+    type: "button", role: "tab", id: `tab-${index}`, tabIndex: -1, "aria-controls": view.root.id, onclick: () => openView(view.id),
+  }, view.label);
+  view.root.role = "tabpanel";
+  view.root.setAttribute("aria-labelledby", view.tab.id);
+});
+byId("tabs").append(...views.map((view) => view.tab));
+onSteps(byId("tabs"), (step) => openView(stepped([views.map((view) => view.id)], state.view, step)));
+
+document.addEventListener("click", async (event) => {
   const name = event.target.closest("a[href^='#']")?.getAttribute("href").slice(1);
-  if (!name || event.ctrlKey || event.metaKey) return;
+  if (!name || (hasAddress && (event.ctrlKey || event.metaKey))) return;
   event.preventDefault();
-  choose(event.shiftKey ? [state.names[0], name] : [...state.names.slice(0, -1), name]);
+  await update({ names: withNode(name, event.shiftKey), edge: null });
+  revealChoice();
 });
 document.addEventListener("keydown", (event) => {
-  const move = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] }[event.key];
-  if (event.key === "Escape") choose(state.names.slice(0, 1));
-  if (!move || event.altKey || event.ctrlKey || event.metaKey || event.target.matches("select, [type=range]")) return;
-  event.preventDefault();
-  const next = overview.neighbour(state.names.at(-1), ...move);
-  if (next) choose([...state.names.slice(0, -1), next]);
+  if (event.key === "Escape" && state.names.length > 1) update({ names: state.names.slice(0, 1) });
 });
-addEventListener("hashchange", () => namesInAddress().length && choose(namesInAddress()));
+addEventListener("hashchange", followAddress);
 byId("prompt").addEventListener("change", (event) => {
-  Object.assign(state, { prompt: Number(event.target.value), pinned: null, hovered: null, cell: null });
-  redraw();
+  Object.assign(pointed, { token: null, cell: null });
+  const cell = state.view === "lens" ? null : state.cell;
+  update({ prompt: Number(event.target.value), token: null, other: null, zoom: null, cell });
 });
-byId("hide-first").addEventListener("change", (event) => {
-  state.hideFirst = event.target.checked;
-  redraw();
-});
+byId("hide-first").addEventListener("change", (event) => update({ hide: event.target.checked }));
 byId("theme").addEventListener("click", () => {
   setTheme(!isDark());
-  redraw();
+  render();
 });
+panels.forEach(({ text }, index) => text.root.addEventListener("scroll", () => {
+  const other = panels[1 - index].text.root;
+  if (text.root.clientHeight && Math.abs(other.scrollTop - text.root.scrollTop) >= 1) other.scrollTop = text.root.scrollTop;
+}));
 
-byId("prompt").append(...data.prompts.map(
-  ({ text, labels }, index) => new Option(`${[...text].slice(0, 110).join("")} (${labels.length} tokens)`, index)));
+byId("prompt").append(...data.prompts.map(({ entry }, index) => new Option(entry, index)));
 byId("panels").append(...panels.map((panel) => panel.root));
-byId("hide-first").checked = false; // a browser may restore it on reload
+byId("sharing").hidden = !hasAddress;
 setTheme(matchMedia("(prefers-color-scheme: dark)").matches);
-state.names = namesInAddress().length ? namesInAddress() : [data.first];
-overview.mark(state.names);
-redraw();
+followAddress();

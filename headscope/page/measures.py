@@ -1,30 +1,38 @@
 """The numbers that a page's overview can be coloured, sorted and filtered by."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
-from headscope.errors import HeadscopeError, warn
-from headscope.front.model import Model
 from headscope.results.base import Result
 from headscope.results.detection import Detection
 from headscope.results.effects import Effects
-from headscope.results.files import records
+from headscope.results.node_grids import SITE_NAMES
 from headscope.results.pruning import Pruning
+from headscope.results.retrieval import Retrieval
 from headscope.results.rows import row_names
+from headscope.results.sufficiency import Sufficiency
+from headscope.results.trace import Trace
 
 _MOST_POSITIONS = 8
+_EFFECT = ["effect", "low", "high"]
+
+
+def short(value: Any) -> float | None:
+    """With the figures that float32 has, and none of the noise after them."""
+    return None if pd.isna(value) or math.isinf(value) else float(f"{value:.7g}")
 
 
 def _measure(
     name: str, kind: str, rows: pd.DataFrame, columns: Sequence[str], **more: Any
 ) -> dict[str, Any]:
     """`columns` names the value, and then its bounds."""
-    values = ([*row.values()] for row in records(rows[list(columns)]))
+    values = ([*map(short, row)] for row in rows[list(columns)].to_numpy().tolist())
     signed = bool((rows[columns[0]] < 0).any())
-    by_head = dict(zip(row_names(rows), values, strict=True))
-    return {"name": name, "kind": kind, "signed": signed, "values": by_head, **more}
+    by_node = dict(zip(row_names(rows), values, strict=True))
+    return {"name": name, "kind": kind, "signed": signed, "values": by_node, **more}
 
 
 def scores(found: Detection) -> list[dict[str, Any]]:
@@ -45,71 +53,70 @@ def effects(result: Effects) -> list[dict[str, Any]]:
     options = result.run["options"]
     how = "estimated" if options["estimate"] else "exact"
     return [
-        _measure(
-            f"effect on {options['metric']} ({how})", "effect", result.df, ["effect", "low", "high"]
-        ),
+        _measure(f"effect on {options['metric']} ({how})", "effect", result.df, _EFFECT),
         _measure(f"KL ({how})", "effect", result.df, ["kl"]),
     ]
 
 
-def check_addable(result: Result, model: Model) -> None:
-    if not isinstance(result, Effects | Pruning):
-        kind = "a dry run" if result.run.get("dry_run") else f"a result of {result.run['command']}"
-        raise HeadscopeError(
-            f"{kind} cannot be added to a report; give results of ablate, patch or prune"
-        )
-    theirs, ours = result.run["model"], model.record()
-    if any(theirs[key] != ours[key] for key in ("family", "layers")):
-        raise HeadscopeError(
-            f"a result is of {theirs['name']}, whose heads are not those of {model.name}; "
-            "give results of this model"
-        )
-    keys = ["revision", "heads"] + ["name"] * (not model.revision)
-    if key := next((key for key in keys if theirs.get(key) != ours[key]), None):
-        warn(f"a result may be of another model: its {key} is {theirs.get(key)}, not {ours[key]}")
-    elif theirs.get("edits") != ours.get("edits"):
-        warn("a result was measured under other edits than this report's model has")
-
-
-def added(result: Result, label: str) -> list[dict[str, Any]]:
-    """A saved result's numbers for single heads. One of a set of heads has none."""
-    label += " (partial)" * ("partial" in result.run)
+def added(result: Result) -> list[dict[str, Any]]:
+    """A result's numbers for single nodes. One of a set has none."""
     if isinstance(result, Pruning):
-        order = {head: [place] for place, head in enumerate(result.removed, 1)}
-        name = f"{label}: place in the pruning order"
-        return [
-            {
-                "name": name,
-                "kind": "added",
-                "signed": False,
-                "values": order,
-                "absent": "kept",
-                "ascending": True,
-            }
-        ]
-    rows, columns, options = result.df, ["effect", "low", "high"], result.run["options"]
-    if "head" not in rows:
-        return []
-    rows = rows.dropna(subset="head")
-    if "node" in rows and len(rows):
-        at = rows["node"].str.partition("@")[2]
-        rows = rows.drop(columns="node")
-        rows = rows.assign(position=at.replace("", "all positions")) if at.any() else rows
-    name = f"{label}: {result.run['command']}, {options['metric']}"
+        order = pd.DataFrame({"node": result.removed, "place": range(1, len(result.removed) + 1)})
+        name = "place in the pruning order"
+        return [_measure(name, "added", order, ["place"], absent="kept", ascending=True)]
+    if isinstance(result, Trace):
+        edges = result.circuit.drop_duplicates("sender").rename(columns={"sender": "node"})
+        name = "estimated effect of its strongest outgoing edge"
+        return [_measure(name, "added", edges, ["effect"], absent="not in the circuit")]
+    if isinstance(result, Retrieval):
+        columns = ["retrieval", "retrieval_low", "retrieval_high"]
+        return [_measure("retrieval score", "added", result.df, columns)]
+    if isinstance(result, Sufficiency) and "members" in result.tables:
+        name = f"further change in {result.run['options']['metric']} without this member"
+        return _by_place(name, result.members, absent="not a member")
+    if isinstance(result, Effects) and "head" in result.df:
+        return _by_place(_what_was_done(result), result.df)
+    return []
+
+
+def _what_was_done(result: Effects) -> str:
+    options, rows = result.run["options"], result.df
+    name = f"{'scale' if 'scale' in rows else result.run['command']}, {options['metric']}"
+    if window := options.get("window"):
+        name += f", window of {window}"
+    if "site" not in rows and options.get("site", "out") != "out":
+        name += f", {SITE_NAMES.get(options['site'], options['site'])}"
+    if receivers := options.get("to"):
+        name += f", on the path to {receivers}"
+    if options.get("position") is not None:
+        name += f", at {options['position']}"
     if "exact" in rows and not rows["exact"].all():
         name += " (estimated)" if not rows["exact"].any() else " (estimated; the top ones exact)"
-    rows = rows.assign(scale=rows["scale"].map("× {:g}".format)) if "scale" in rows else rows
-    keys = [key for key in ("site", "position", "scale") if key in rows]
-    if "position" in rows and rows["position"].nunique() > _MOST_POSITIONS:
-        keys.remove("position")
-        rows = rows.sort_values("effect", key=abs, ascending=False)
-        rows, name = (
-            rows.drop_duplicates(["layer", "head", *keys]),
-            f"{name}, at its strongest position",
-        )
-    if not keys:
-        return [_measure(name, "added", rows, columns)] if len(rows) else []
+    return name
+
+
+def _by_place(name: str, rows: pd.DataFrame, **more: Any) -> list[dict[str, Any]]:
+    """One measure for each site, position and scale."""
+    if rows.empty:
+        return []
+    parts = pd.Series([*map(str, row_names(rows))], rows.index).str.partition("@")
+    rows = rows.assign(node=parts[0])
+    if (parts[2] != "").any():
+        rows["position"] = parts[2].replace("", "all positions")
+    words = {}
+    if "site" in rows:
+        words["site"] = rows["site"].map(SITE_NAMES)
+    if "position" in rows and rows["position"].nunique() <= _MOST_POSITIONS:
+        words["position"] = "at " + rows["position"].astype(str)
+    elif "position" in rows:
+        name += ", at its strongest position"
+    if "scale" in rows:
+        words["scale"] = rows["scale"].map("× {:g}".format)
+    places = pd.Series(name, rows.index)
+    for column in words.values():
+        places += ", " + column
     return [
-        _measure(f"{name}, at {' '.join(map(str, place))}", "added", part, columns)
-        for place, part in rows.groupby(keys, sort=False)
+        _measure(str(place), "added", strongest.drop_duplicates("node"), _EFFECT, **more)
+        for place, part in rows.groupby(places, sort=False)
+        for strongest in [part.sort_values("effect", key=abs, ascending=False)]
     ]

@@ -1,33 +1,56 @@
-// The grid of all heads.
+// The grid of all heads, with MLPs and other nodes beside them where a result has those.
 
 const THUMBNAIL = 48;
-const byId = (id) => document.getElementById(id);
-const valueOf = (measure, head) => measure.values[head.name]?.[0] ?? null;
-const strength = (measure, head) => Math.abs(valueOf(measure, head) ?? 0);
-
-for (const head of data.heads) [head.layer, head.number] = head.name.split(".").map(Number);
-for (const measure of data.measures) {
-  measure.reach = Math.max(...data.heads.map((head) => strength(measure, head))) || 1;
-}
-const ROLES = Object.keys(ROLE_COLOURS).filter((role) => data.heads.some((h) => h.roles.includes(role)));
+const BESIDE = { mlp: "MLP", attn: "attn", resid: "resid" };
+const strength = (measure, node) => Math.abs(valueOf(measure, node) ?? 0);
 
 class Overview {
   constructor() {
     this.layers = [...new Set(data.heads.map((head) => head.layer))];
-    this.numbers = [...new Set(data.heads.map((head) => head.number))].sort((a, b) => a - b);
-    this.cells = new Map(data.heads.map((head) => [head.name, element(
-      "a", { className: "cell", href: `#${head.name}` }, element("canvas"), element("span", {}, head.name))]));
+    this.columns = [...new Set(data.heads.map((head) => head.column))].sort((a, b) => a.slice(1) - b.slice(1));
+    this.nodes = [...nodes.values()].filter(
+      (node) => node.hasPattern || (node.column in BESIDE && this.layers.includes(node.layer)));
+    this.cells = new Map(this.nodes.map(({ name, hasPattern }) => [name, element(
+      "a", { className: hasPattern ? "cell" : "cell whole", href: `#${name}`, tabIndex: -1 },
+      hasPattern && element("canvas"), element("span", {}, name))]));
     this.thumbnails = new Map();
     this.turn = 0;
+    for (const measure of data.measures) {
+      measure.reach = Math.max(...this.nodes.map((node) => strength(measure, node)));
+    }
 
-    const measures = () => data.measures.map((measure, index) => new Option(measure.name, index));
-    byId("colour").append(new Option("role", "role"), ...measures());
-    byId("sort").append(new Option("layer and head", "place"), new Option("role", "role"), ...measures());
-    byId("filter").append(
+    const options = () => data.measures.map((measure) => new Option(measure.name, measure.id));
+    byId("colour").append(new Option("role", "role"), ...options());
+    byId("sort").append(new Option("layer and head", "place"), new Option("role", "role"), ...options());
+    filled(byId("filter"), [
       new Option("nothing", "all"),
-      element("optgroup", { label: "role" }, ROLES.map((role) => new Option(roleName(role), role))),
-      element("optgroup", { label: "a least value of" }, measures()));
-    byId("overview").addEventListener("input", () => this.arrange());
+      ROLES.length > 0 && element("optgroup", { label: "role" }, ROLES.map((role) => new Option(roleName(role), role))),
+      element("optgroup", { label: "a least value of" }, options())]);
+    for (const name of ["colour", "sort", "filter"]) {
+      byId(name).addEventListener("change", (event) => update({ [name]: event.target.value }));
+    }
+    byId("threshold").addEventListener("input", (event) => update({ least: Number(event.target.value) }));
+    onSteps(byId("grid"), (step, event) => {
+      const next = stepped(this.rows, event.target.getAttribute("href")?.slice(1), step);
+      if (!next) return;
+      update({ names: withNode(next) });
+      showOnScreen(this.cells.get(next));
+    });
+  }
+
+  show() {
+    const layout = [state.colour, state.sort, state.filter, state.least, isDark()].join();
+    if (layout !== this.layout) this.arrange();
+    const chosen = state.names.map((name) => this.cells.get(name)).filter((cell) => cell?.isConnected);
+    for (const cell of this.cells.values()) cell.ariaCurrent = chosen.includes(cell) ? "true" : null;
+    rove(byId("grid"), chosen.at(-1) ?? this.cells.get(this.rows.flat().find(Boolean)) ?? byId("grid").querySelector("a"));
+    if (chosen.length && (layout !== this.layout || String(state.names) !== this.names)) {
+      showWithin(byId("overview"), chosen.at(-1));
+    }
+    const picture = [state.prompt, state.hide, isDark()].join();
+    if (picture !== this.picture) this.drawing = this.draw(state.prompt, state.hide);
+    Object.assign(this, { layout, picture, names: String(state.names) });
+    return this.drawing;
   }
 
   // Resolves once every thumbnail is drawn, or a later call has taken over.
@@ -35,103 +58,105 @@ class Overview {
     const turn = ++this.turn;
     const span = data.prompts[prompt].labels.length;
     const side = Math.min(span, THUMBNAIL);
-    const waiting = [...this.cells];
+    const waiting = data.heads.map((head) => head.name);
     const work = async () => {
       while (waiting.length && turn === this.turn) {
-        const [name, cell] = waiting.shift();
+        const name = waiting.shift();
         const key = `${prompt} ${hideFirst} ${name}`;
         if (!this.thumbnails.has(key)) {
           const pattern = await Pattern.load(prompt, name);
           this.thumbnails.set(key, pattern.pooled({ top: 0, left: 0, span }, side, hideFirst));
         }
         if (turn !== this.turn) return;
-        paint(cell.firstChild, this.thumbnails.get(key).map((weight) => Math.max(weight, 0)), side);
+        paint(this.cells.get(name).firstChild, this.thumbnails.get(key).map((weight) => Math.max(weight, 0)), side);
       }
     };
     await Promise.all(Array.from({ length: 12 }, work));
   }
 
   passes() {
-    const choice = byId("filter").value;
-    const measure = data.measures[choice];
-    byId("threshold").hidden = !measure;
-    if (!measure) return (head) => choice === "all" || head.roles.includes(choice);
-    const least = (measure.reach * byId("threshold").firstChild.value) / 100;
+    const measure = measures.get(state.filter);
+    byId("threshold").hidden = !measure?.reach;
+    if (!measure) return (node) => state.filter === "all" || node.roles.includes(state.filter);
+    const least = measure.reach * (state.least / 100);
     const shown = formatted(least, { ...measure, signed: false });
+    byId("threshold").firstChild.value = state.least;
     byId("threshold").lastChild.textContent = `${measure.signed ? "size " : ""}at least ${shown}`;
-    return (head) => valueOf(measure, head) != null && strength(measure, head) >= least;
+    return (node) => valueOf(measure, node) != null && strength(measure, node) >= least;
   }
 
-  sorted(choice) {
-    const measure = data.measures[choice];
-    const rank = (head) => {
-      if (!measure) return head.roles.length ? ROLES.indexOf(head.roles[0]) : ROLES.length;
-      const value = valueOf(measure, head);
+  sorted(shown) {
+    const measure = measures.get(state.sort);
+    const rank = (node) => {
+      if (state.sort === "place") return node.layer;
+      if (!measure) return node.roles.length ? ROLES.indexOf(node.roles[0]) : ROLES.length;
+      const value = valueOf(measure, node);
       if (value == null) return Number.MAX_VALUE;
       return measure.ascending ? value : measure.kind === "score" ? -value : -Math.abs(value);
     };
-    return [...data.heads].sort((a, b) => rank(a) - rank(b));
+    return [...shown].sort((a, b) => rank(a) - rank(b));
   }
 
-  // Sets `rows`, the names as they lie on the screen, with null for a gap.
+  // Sets `rows`: the names as they lie on the screen, with null for a gap or what is filtered out.
   arrange() {
+    for (const name of ["colour", "sort", "filter"]) byId(name).value = state[name];
     const passes = this.passes();
-    const inPlace = byId("sort").value === "place";
-    const isGrid = inPlace && this.layers.length > 1 && this.layers.length * this.numbers.length < 4 * data.heads.length;
-    const columns = isGrid ? this.numbers.length : Math.min(12, Math.max(3, Math.ceil(Math.sqrt(data.heads.length))));
-    const axis = (text) => element("span", { className: "axis" }, String(text));
-    let children;
+    const used = [state.colour, state.sort, state.filter].map((id) => measures.get(id)).filter(Boolean);
+    const shown = this.nodes.filter((node) => node.hasPattern || used.some((measure) => node.name in measure.values));
+    const columns = [...this.columns, ...Object.keys(BESIDE).filter((kind) => shown.some((node) => node.column === kind))];
+    const isGrid = state.sort === "place" && this.layers.length > 1 && this.layers.length * columns.length < 4 * shown.length;
+    const width = isGrid ? columns.length : clamp(Math.ceil(Math.sqrt(shown.length)), 3, 12);
+    let lines;
     if (isGrid) {
-      this.rows = this.layers.map((layer) => this.numbers.map((number) => `${layer}.${number}`)
-        .map((name) => (this.cells.has(name) ? name : null)));
-      children = [axis(""), ...this.numbers.map((number) => axis(`H${number}`)), ...this.rows.flatMap(
-        (row, i) => [axis(`L${this.layers[i]}`), ...row.map((name) => this.cells.get(name) ?? axis(""))])];
+      const placed = new Map(shown.map((node) => [`${node.layer} ${node.column}`, node]));
+      lines = this.layers.map((layer) => columns.map((column) => placed.get(`${layer} ${column}`)));
     } else {
-      const names = (inPlace ? data.heads : this.sorted(byId("sort").value)).filter(passes).map((h) => h.name);
-      this.rows = Array.from({ length: Math.ceil(names.length / columns) }, (_, i) => names.slice(i * columns, (i + 1) * columns));
-      children = names.map((name) => this.cells.get(name));
+      const listed = this.sorted(shown).filter(passes);
+      lines = Array.from({ length: Math.ceil(listed.length / width) }, (_, i) => listed.slice(i * width, (i + 1) * width));
     }
-    for (const head of data.heads) this.cells.get(head.name).classList.toggle("faint", !passes(head));
-    byId("grid").style.gridTemplateColumns = `${isGrid ? "20px " : ""}repeat(${columns}, minmax(0, 1fr))`;
-    byId("grid").style.setProperty("--columns", columns);
-    byId("grid").replaceChildren(...children);
-    this.colour();
+    this.rows = lines.map((line) => line.map((node) => (node && passes(node) ? node.name : null)));
+
+    const axis = (role, text) => element("span", { className: "axis", role }, text);
+    const row = (...cells) => element("div", { role: "row" }, cells);
+    const grid = byId("grid");
+    const hadFocus = grid.contains(document.activeElement);
+    refill(
+      grid,
+      isGrid && row(axis("gridcell"), ...columns.map((column) => axis("columnheader", BESIDE[column] ?? column))),
+      lines.map((line, i) => row(
+        isGrid && axis("rowheader", `L${this.layers[i]}`),
+        ...line.map((node) => element("div", { role: "gridcell" }, node && this.cells.get(node.name))))));
+    if (hadFocus) grid.querySelector("a")?.focus({ preventScroll: true });
+    grid.hidden = !lines.length;
+    grid.classList.toggle("with-axes", isGrid);
+    grid.style.setProperty("--columns", width);
+    for (const node of shown) this.cells.get(node.name).classList.toggle("faint", !passes(node));
+    this.colour(shown);
   }
 
-  colour() {
-    const measure = data.measures[byId("colour").value];
-    const ramp = measure?.signed ? "signed" : "score";
-    for (const head of data.heads) {
-      const cell = this.cells.get(head.name);
-      const value = measure && valueOf(measure, head);
-      let colour = measure ? "" : ROLE_COLOURS[head.roles[0]] ?? "";
-      if (value != null) {
-        const share = value / measure.reach;
-        colour = css(colourAt(ramp, measure.signed ? (share + 1) / 2 : share));
-      }
-      cell.style.background = colour;
-      const detail = measure ? `${measure.name} ${formatted(value, measure)}` : head.roles.map(roleName).join(", ");
-      cell.title = detail ? `${head.name}: ${detail}` : head.name;
+  colour(shown) {
+    const measure = measures.get(state.colour);
+    for (const node of shown) {
+      const cell = this.cells.get(node.name);
+      const value = measure ? valueOf(measure, node) : null;
+      const colour = value == null || cell.classList.contains("faint") ? null : colourOf(value, measure);
+      shade(cell, colour);
+      if (!measure && !cell.classList.contains("faint")) cell.style.background = ROLE_COLOURS[node.roles[0]] ?? "";
+      const detail = measure ? `${measure.name} ${formatted(value, measure)}` : node.roles.map(roleName).join(", ");
+      cell.title = cell.ariaLabel = detail ? `${node.name}: ${detail}` : node.name;
     }
     const leading = ROLES.filter((role) => data.heads.some((head) => head.roles[0] === role));
-    byId("legend").replaceChildren(...(measure ? [
-      formatted(measure.signed ? -measure.reach : 0, measure),
-      element("span", { className: "ramp", style: `background:${gradient(ramp)}` }),
-      formatted(measure.reach, measure),
-    ] : leading.map((role) => element("span", {}, swatch(role), roleName(role)))));
+    refill(
+      byId("legend"),
+      !this.rows.flat().some(Boolean) && element("span", {}, "Nothing passes this filter."),
+      measure ? legendOf(measure, shown.map((node) => valueOf(measure, node)))
+        : leading.map((role) => element("span", {}, swatch(role), roleName(role))));
   }
 
-  mark(names) {
-    for (const [name, cell] of this.cells) cell.ariaCurrent = names.includes(name) ? "true" : null;
-  }
-
-  // The next head in a direction that the filter lets through.
-  neighbour(name, down, right) {
-    const isShown = (other) => other && !this.cells.get(other).classList.contains("faint");
-    const row = this.rows.findIndex((names) => names.includes(name));
-    if (row < 0) return this.rows.flat().find(isShown);
-    const line = down ? this.rows.map((names) => names[this.rows[row].indexOf(name)]) : this.rows.flat();
-    if (down + right < 0) line.reverse();
-    return line.slice(line.indexOf(name) + 1).find(isShown);
+  // A head near this one, to compare it with.
+  partner(name) {
+    const names = (this.rows?.flat() ?? data.heads.map((head) => head.name)).filter((other) => nodes.get(other)?.hasPattern);
+    const place = names.indexOf(name);
+    return names[place + 1] ?? names[place - 1] ?? name;
   }
 }

@@ -1,133 +1,176 @@
-// Everything about one head.
+// Everything about one head, or about another node of an added result.
 
 const DIGITS = data.code.levels > 255 ? 4 : 3;
 const SITES = { q: "queries", k: "keys", v: "values" };
+const KINDS = { mlp: "MLP", attn: "Attention layer", resid: "The stream before layer", layer: "Layer", layers: "Layers" };
 const heading = (title, note) => element("h3", {}, title, " ", element("small", {}, note));
 const row = (tag, ...cells) => element("tr", {}, cells.map((cell) => element(tag, {}, cell)));
-const soft = (text) => element("span", { className: "soft" }, text);
 
-function numbers(head, kind) {
-  const rows = data.measures.filter((measure) => measure.kind === kind).map((measure) => {
-    const [value, low, high] = measure.values[head.name] ?? [];
-    const bounds = low == null ? "" : `${formatted(low, measure)} to ${formatted(high, measure)}`;
+function titleOf({ name, column }) {
+  if (isHead(name)) return `Head ${name}`;
+  return { embed: "The embeddings", logits: "The logits" }[name] ?? `${KINDS[column]} ${name.slice(column.length)}`;
+}
+
+function numbers(node, chosen, kind) {
+  return element("table", { className: `numbers ${kind}` }, chosen.map((measure) => {
+    const [value, low, high] = measure.values[node.name] ?? [];
     const chance = measure.chance == null ? [] : [soft(measure.chance.toFixed(2))];
-    return row("td", measure.name, element("b", {}, formatted(value, measure)), soft(bounds), ...chance);
+    return row("td", measure.detail ?? measure.name, bold(formatted(value, measure)), soft(bounds(low, high, measure)), ...chance);
+  }));
+}
+
+const ofKind = (node, kind) => numbers(node, data.measures.filter((measure) => measure.kind === kind), kind);
+
+function inResults(node) {
+  return data.results.flatMap((result) => {
+    const own = result.measures.filter((measure) => node.name in measure.values || (measure.absent && isHead(node.name)));
+    return own.length ? [heading(result.label, ""), numbers(node, own, "added")] : [];
   });
-  return rows.length ? element("table", { className: `numbers ${kind}` }, rows) : null;
 }
 
 function feeders(head) {
   const sites = Object.keys(SITES).filter((site) => head.feeders[site]);
-  if (!sites.length) return element("p", { className: "hint" }, "No earlier head feeds this one.");
+  if (!sites.length) return hint("No earlier head feeds this one.");
   const entry = ([name, score]) => [element(
     "span", { className: "feeder" },
-    name in data.blobs[0] ? element("a", { href: `#${name}` }, name) : element("b", {}, name),
+    nodes.get(name)?.hasPattern ? element("a", { href: `#${name}` }, name) : bold(name),
     soft(` (${score.toFixed(3)})`)), " "];
   return element("table", { className: "feeders" },
     sites.map((site) => row("td", SITES[site], head.feeders[site].flatMap(entry))));
 }
 
 function moves(head) {
-  const rows = head.moves.map(([source, up, down]) => row(
-    "td", element("b", {}, chip(source)), up.map((x) => chip(x, "up")), down.map((x) => chip(x, "down"))));
-  return element("table", { className: "moves" }, row("th", "attending to", "promotes", "suppresses"), rows);
+  const line = (word, tokens, tone) => element("div", {}, soft(`${word} `), tokens.map((token) => chip(token, tone)));
+  return head.moves.map(([source, up, down]) => element(
+    "div", { className: "moves" }, bold(chip(source)), element("div", {}, line("promotes", up, "up"), line("suppresses", down, "down"))));
 }
 
 function passages(head) {
   return head.passages.map(([norm, before, token, after]) => element(
-    "p", { className: "passage" }, element("b", {}, `${norm.toFixed(1)} `), "…", spaced(before),
-    element("mark", {}, spaced(token)), spaced(after), "…"));
+    "p", { className: "passage" }, bold(`${norm.toFixed(1)} `),
+    element("bdi", {}, "…", before, element("mark", {}, token), after, "…")));
+}
+
+function point(token, cell) {
+  if (token === pointed.token && cell?.query === pointed.cell?.query && cell?.key === pointed.cell?.key) return;
+  Object.assign(pointed, { token, cell });
+  for (const panel of panels) panel.follow();
+  if (cell) revealToken(token);
+}
+
+function revealToken(token) {
+  for (const { pattern, text } of panels) if (pattern) showWithin(text.root, text.spans[token]);
+}
+
+// `zooms` is true to zoom in, false to zoom out, and undefined to stay as it is.
+function chooseCell(cell, zooms) {
+  const [token, other] = state.to ? [cell.key, cell.query] : [cell.query, cell.key];
+  Object.assign(pointed, { token: null, cell: null });
+  update({ token, other, zoom: (zooms ?? state.zoom) && canZoom(promptSize()) ? zoomOn(cell) : null });
 }
 
 class Panel {
-  // `state` is shared, so two panels follow one pointer; `changed` redraws what depends on it.
-  constructor(state, changed, onButton) {
-    this.state = state;
-    const point = (cell, focus) => {
-      Object.assign(state, { cell, hovered: focus });
-      changed();
-    };
-    this.heatmap = new Heatmap((cell) => point(cell, cell && (state.from ? cell.query : cell.key)));
-    this.top = element("div", { className: "top" });
+  constructor(onButton) {
+    this.heatmap = new Heatmap((cell) => point(cell && (state.to ? cell.key : cell.query), cell), chooseCell);
+    this.text = new ShadedText((token) => point(token, null), (token) => {
+      Object.assign(pointed, { token: null, cell: null });
+      update({ token, other: null, zoom: state.zoom && zoomOn(this.strongest(token)) });
+    });
+    this.title = element("h2", { tabIndex: -1 });
+    this.roles = element("span", { className: "roles" });
     this.button = element("button", { type: "button", onclick: onButton });
+    this.zoom = element("button", { type: "button", onclick: () => chooseCell(this.heatmap.cell, !state.zoom) });
     this.readout = element("div", { className: "readout" });
-    this.ramp = element("div", { className: "ramp" });
-    this.text = element("div", { className: "text" });
+    this.scale = element("div", { className: "scale" });
     this.facts = element("div");
     this.more = element("div");
-    const placeOf = (event) => (this.spans.includes(event.target) ? this.spans.indexOf(event.target) : null);
-    this.text.addEventListener("pointerover", (event) => point(null, placeOf(event) ?? state.hovered));
-    this.text.addEventListener("pointerleave", () => point(null, null));
-    this.text.addEventListener("click", (event) => {
-      state.pinned = placeOf(event) ?? state.pinned;
-      changed();
-    });
     this.directions = ["from", "to"].map((word) => element("button", {
-      type: "button", onclick: () => { state.from = word === "from"; changed(); },
+      type: "button", onclick: () => update({ to: word === "to", other: null }),
     }, word));
-    const ticks = [0, 0.05, 0.25, 0.5, 1].map(
-      (weight) => element("span", { style: `left:${100 * Math.sqrt(weight)}%` }, String(weight)));
-    this.root = element("section", { className: "card panel" }, this.top, element(
+    this.halves = element(
       "div", { className: "halves" },
-      element("div", {}, this.readout, this.heatmap.root, element("div", { className: "scale" }, this.ramp, ticks)),
+      element("div", {}, this.readout, this.heatmap.root, element("div", { className: "under" }, this.scale, this.zoom)),
       element("div", {}, element(
         "h3", { className: "direction" }, "Attention ", this.directions[0], " ", this.directions[1],
-        " the outlined token"), this.text, this.facts)), this.more);
+        " the outlined token"), this.text.root, this.facts));
+    this.top = element("div", { className: "top" }, this.title, this.roles, this.button);
+    this.root = element("section", { className: "card panel" }, this.top, this.halves, this.more);
   }
 
-  show(head, pattern, buttonLabel) {
-    const labels = data.prompts[this.state.prompt].labels;
-    if (labels !== this.labels) {
-      this.spans = labels.map((label) => element("span", {}, spaced(label).replaceAll("↵", "↵\n")));
-      this.text.replaceChildren(...this.spans);
-    }
-    Object.assign(this, { pattern, labels });
-    this.button.textContent = buttonLabel;
-    this.ramp.style.background = gradient("weight");
-    this.top.replaceChildren(
-      element("h2", {}, `Head ${head.name}`),
-      ...head.roles.map((role) => element("span", { className: "role" }, swatch(role), roleName(role))),
-      head.group == null ? "" : element("span", { className: "role" }, `key/value group ${head.group}`),
-      this.button);
-    const added = numbers(head, "added");
-    const { chance, rotary } = data.composition;
-    this.facts.replaceChildren(
-      heading("Scores", "95% interval, and chance"), numbers(head, "score"),
-      element("p", { className: "hint" }, "On repeated random tokens."),
-      heading("Without this head", "mean ablation; 95% interval"), numbers(head, "effect"),
-      element("p", { className: "hint" }, data.effectsNote));
-    this.more.replaceChildren(
-      ...(added ? [heading("In the added results", ""), added] : []),
-      heading("Fed by", `composition${rotary ? " at distance 0" : ""}; chance is ${chance.toFixed(3)}`), feeders(head),
-      heading("OV circuit", "for the tokens that it attends to most"), moves(head),
-      ...(head.passages.length ? [heading("Writes most strongly at", "norm of its write"), ...passages(head)] : []));
-    this.heatmap.show(pattern, labels, this.state.hideFirst);
+  // `token` is the chosen one, or else a telling one.
+  show(node, pattern, token) {
+    const described = [node.name, state.view, state.edges].join();
+    if (described !== this.described) this.describe(node);
+    Object.assign(this, { pattern, token, described });
+    this.button.textContent = state.names.length > 1 ? "Close" : "Compare";
+    this.halves.hidden = !pattern;
+    if (!pattern) return;
+    const prompt = data.prompts[state.prompt];
+    this.text.show(prompt);
+    this.heatmap.show(node.name, pattern, prompt.labels);
+    this.zoom.hidden = !canZoom(pattern.size);
+    this.zoom.textContent = state.zoom ? "Zoom out" : "Zoom in";
+    this.directions.forEach((button, index) => { button.ariaPressed = String(state.to === Boolean(index)); });
+    const ticks = [0, 0.05, 0.25, 0.5, 1].map(
+      (weight) => element("span", { className: "tick", style: `left:${100 * Math.sqrt(weight)}%` }, String(weight)));
+    const isBlank = state.hide && !pattern.codes.some(Boolean);
+    refill(this.scale, isBlank ? "Every weight is 0." : [ramp("weight"), ticks]);
     this.follow();
   }
 
-  // Shades the text for the token under the pointer, and reads out one weight.
+  describe(node) {
+    const hadFocus = this.more.contains(document.activeElement);
+    this.title.textContent = titleOf(node);
+    refill(
+      this.roles,
+      node.roles.map((role) => element("span", { className: "role" }, swatch(role), roleName(role))),
+      node.group != null && element("span", { className: "role" }, `key/value group ${node.group}`));
+    refill(this.more, edgesAt(node), inResults(node));
+    if (hadFocus) this.title.focus({ preventScroll: true });
+    if (!node.hasPattern) {
+      this.more.prepend(hint(isHead(node.name) ? "This page was made without this head’s pattern." : "Only heads have patterns."));
+      return;
+    }
+    const { chance, rotary } = data.composition;
+    refill(
+      this.facts,
+      heading("Scores", "95% interval, and chance"), ofKind(node, "score"), hint("On repeated random tokens."),
+      heading("Without this head", "mean ablation; 95% interval"), ofKind(node, "effect"), hint(data.effectsNote));
+    filled(this.more, [
+      heading("Fed by", `composition${rotary ? " at distance 0" : ""}; chance is ${chance.toFixed(3)}`), feeders(node),
+      node.moves.length > 0 && [heading("OV circuit", "for the tokens that it attends to most"), moves(node)],
+      node.passages.length > 0 && [heading("Writes most strongly at", "norm of its write"), passages(node)]]);
+  }
+
+  cellOf(token, other) {
+    return state.to ? { query: other, key: token } : { query: token, key: other };
+  }
+
+  // Each token's weight from this one, or to it; null where the one cannot see the other.
+  weightsAt(token) {
+    return Array.from({ length: this.pattern.size }, (_, other) => {
+      const { query, key } = this.cellOf(token, other);
+      return key > query ? null : this.pattern.weight(query, key, state.hide);
+    });
+  }
+
+  strongest(token) {
+    const weights = this.weightsAt(token);
+    return this.cellOf(token, weights.lastIndexOf(Math.max(...weights)));
+  }
+
+  // Shades the text for the token under the pointer, or else the chosen one, and reads out a weight.
   follow() {
     if (!this.pattern) return;
-    const { from, hideFirst, hovered, pinned } = this.state;
-    const focus = Math.min(hovered ?? pinned, this.pattern.size - 1);
-    const cellOf = (other) => (from ? { query: focus, key: other } : { query: other, key: focus });
-    const weightOf = ({ query, key }) => this.pattern.weight(query, key, hideFirst);
-    let strongest = cellOf(focus);
-    this.spans.forEach((span, index) => {
-      const cell = cellOf(index);
-      const weight = weightOf(cell);
-      const isSeen = cell.key <= cell.query;
-      if (weight > weightOf(strongest)) strongest = cell;
-      span.className = index === focus ? "focus" : "";
-      span.style.background = isSeen && weight > 0.002 ? css(weightColour(weight)) : "";
-      span.style.color = !isSeen ? "var(--soft)" : weight > 0.36 ? "var(--card)" : "";
-    });
-    this.directions.forEach((button, index) => { button.ariaPressed = String(from === !index); });
-    const cell = this.state.cell ?? strongest;
-    this.heatmap.point(cell);
-    this.readout.replaceChildren(
-      element("b", { className: "weight" }, weightOf(cell).toFixed(DIGITS)),
-      " from ", chip(this.labels[cell.query]), ` ${cell.query} to `, chip(this.labels[cell.key]), ` ${cell.key}`,
-      this.heatmap.canZoom && this.state.cell ? " · click to zoom" : "");
+    const token = pointed.token ?? this.token;
+    const isChosen = pointed.token == null && state.other != null;
+    const cell = pointed.cell ?? (isChosen ? this.cellOf(token, state.other) : this.strongest(token));
+    const { labels } = this.text.prompt;
+    this.text.shadeBy(this.weightsAt(token), token, this.token);
+    refill(
+      this.readout,
+      element("b", { className: "weight" }, this.pattern.weight(cell.query, cell.key, state.hide).toFixed(DIGITS)),
+      " from ", chip(labels[cell.query]), ` ${cell.query} to `, chip(labels[cell.key]), ` ${cell.key}`);
+    this.heatmap.point(cell, this.readout.textContent);
   }
 }

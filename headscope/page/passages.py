@@ -16,6 +16,7 @@ from headscope.model.devices import fetch
 from headscope.model.network import Hooks
 from headscope.model.nodes import Head
 from headscope.model.rows import Batch, Rows
+from headscope.page.text import around
 
 _COUNT, _BEFORE, _AFTER = 3, 12, 3
 
@@ -56,9 +57,7 @@ def strongest_passages(
             strongest[..., shard] = fetch(torch.stack(parts, 1))
 
     def passage(norm: float, place: int, tokens: Tokens) -> Passage:
-        start = max(0, place - _BEFORE)
-        labels, at = model.tokenizer.labels(tokens[start : place + 1 + _AFTER]), place - start
-        return Passage(round(norm, 3), "".join(labels[:at]), labels[at], "".join(labels[at + 1 :]))
+        return Passage(round(norm, 3), *around(model.tokenizer, tokens, place, _BEFORE, _AFTER))
 
     return {
         head: [

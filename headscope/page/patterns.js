@@ -27,6 +27,18 @@ class Pattern {
     return hideFirst ? share : share * this.rest[query];
   }
 
+  // The query that gives the most to one key past the first: a telling place to start.
+  tellingQuery() {
+    let [best, most] = [this.size - 1, 0];
+    for (let query = 2; query < this.size; query++) {
+      for (let key = 1; key <= query; key++) {
+        const weight = this.weight(query, key, false);
+        if (weight > most) [best, most] = [query, weight];
+      }
+    }
+    return best;
+  }
+
   // A square of `side` for `span` queries and keys: each pixel's largest weight, or -1.
   pooled({ top, left, span }, side, hideFirst) {
     const pixels = new Float32Array(side * side).fill(-1);

@@ -24,7 +24,7 @@ from headscope.model.rows import Batch
 MOST_WEIGHTS, LONGEST = 80_000_000, 4096
 _FEW_WEIGHTS, _SOME_WEIGHTS = 700_000, 4_800_000
 _SMALL_BYTES, _LARGE_BYTES = 3_300_000, 17_500_000  # before base64 adds a third
-_TRIAL_HEADS = 8
+_SMALL_PAGE, _TRIAL_HEADS = 4_600_000, 8  # bytes, with 0.4 MB to spare for scripts and heads' facts
 
 
 class Code(NamedTuple):
@@ -99,12 +99,20 @@ def _pack(pattern: NDArray[np.float32], code: Code) -> tuple[bytes, float, float
 
 @torch.no_grad()
 def collect(
-    network: Network, examples: Sequence[Example], heads: Sequence[Head], on_progress: OnProgress
+    network: Network,
+    examples: Sequence[Example],
+    heads: Sequence[Head],
+    on_progress: OnProgress,
+    taken: int = 0,
 ) -> Patterns:
-    """With the finest code that keeps the page small. One pattern is held at a time."""
+    """With the finest code that keeps the page small, of which other views have `taken` bytes.
+
+    One pattern is held at a time.
+    """
     prompts = [example.tokens for example in examples]
     count, layers = count_weights(prompts, len(heads)), sorted({head.layer for head in heads})
-    room = _SMALL_BYTES if count <= _SOME_WEIGHTS else _LARGE_BYTES
+    small = min(_SMALL_BYTES, (_SMALL_PAGE - taken) * 3 // 4)
+    room = small if count <= _SOME_WEIGHTS else _LARGE_BYTES
     caches = [Cache() for _ in prompts]
     for example, cache in zip(examples, caches, strict=True):
         hooks = cache.keepers((layer, site) for layer in layers for site in ("q", "k"))

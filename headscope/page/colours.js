@@ -1,4 +1,4 @@
-// Colours, numbers and elements. Text reaches the page only as text nodes.
+// Colours, and the legends that explain them.
 
 const ROLE_COLOURS = { // Okabe and Ito's palette, which colour-blind readers can tell apart
   induction: "#d55e00", anti_induction: "#f0e442", previous_token: "#0072b2",
@@ -50,21 +50,29 @@ function paint(canvas, weights, side) {
   canvas.getContext("2d").putImageData(image, 0, 0);
 }
 
-function formatted(value, measure) {
-  if (value == null) return measure.absent ?? "–";
-  if (measure.ascending) return String(value);
-  const digits = measure.kind === "score" ? 2 : measure.reach < 0.01 ? 5 : 4;
-  const size = Math.abs(value).toFixed(digits);
-  return (value < 0 && Number(size) ? "−" : measure.signed ? "+" : "") + size;
+// Black or white reaches 4.5 to 1 on any colour, and no softer pair does.
+function inkOn(colour) {
+  const [red, green, blue] = colour.map((x) => (x <= 10 ? x / 3294.6 : ((x / 255 + 0.055) / 1.055) ** 2.4));
+  return 0.2126 * red + 0.7152 * green + 0.0722 * blue > 0.179 ? "#000" : "#fff";
 }
 
-function element(tag, properties = {}, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children.flat().filter((child) => child != null && child !== false));
-  return made;
+function shade(target, colour) {
+  Object.assign(target.style, { background: colour ? css(colour) : "", color: colour ? inkOn(colour) : "" });
 }
 
-const spaced = (label) => label.replaceAll("␣", " ");
-const roleName = (role) => role.replaceAll("_", " ");
-const chip = (label, tone = "") => element("span", { className: `token ${tone}` }, label);
+// A scale has `reach`, the largest size of its values, and may be `signed`.
+function colourOf(value, { reach, signed }) {
+  const share = reach ? value / reach : 0;
+  return signed ? colourAt("signed", (share + 1) / 2) : colourAt("score", share);
+}
+
+const ramp = (name) => element("span", { className: "ramp", style: `background:${gradient(name)}` });
+
+function legendOf(scale, values) {
+  if (values.every((value) => value == null)) return ["There are no values here."];
+  if (!scale.reach) return ["Every value is 0."];
+  const ends = [scale.signed ? -scale.reach : 0, scale.reach].map((end) => formatted(end, scale));
+  return [element("span", { className: "range" }, ends[0], ramp(scale.signed ? "signed" : "score"), ends[1])];
+}
+
 const swatch = (role) => element("span", { className: "swatch", style: `background:${ROLE_COLOURS[role]}` });

@@ -1,0 +1,63 @@
+// A result for single nodes: maps by layer and node, or by layer and position.
+
+class Maps {
+  constructor(maps, target) {
+    this.maps = maps;
+    const places = maps.panels.flatMap((panel, index) => panel.cells.flatMap(
+      (line, row) => line.flatMap((cell, column) => (cell ? [[index, row, column]] : []))));
+    this.values = places.map((place) => this.cellAt(place)[0]);
+    const sizes = this.values.map(Math.abs);
+    this.scale = { signed: maps.signed, reach: sizes.reduce((a, b) => Math.max(a, b), 0) };
+    this.largest = places[sizes.indexOf(this.scale.reach)];
+    this.readout = element("p", { className: "reading" });
+    this.legend = element("div", { className: "legend" });
+    const figure = { ...this.scale, signed: false, digits: this.scale.reach >= 10 ? 0 : this.scale.reach >= 1 ? 1 : 2 };
+    this.tables = maps.panels.map((panel, index) => new CellTable({
+      index,
+      label: panel.title || maps.quantity,
+      rows: panel.rows,
+      columns: panel.columns.map((name) => BESIDE[name] ?? name),
+      cells: panel.cells.map((line) => line.map((cell) => {
+        // Colour alone would not do, so a value that is large enough to matter is written in.
+        const words = cell && formatted(cell[0], figure);
+        const isLarge = cell && Math.abs(cell[0]) >= this.scale.reach / 20 && /[1-9]/.test(words);
+        return cell && [isLarge ? words : element("span", { className: "unseen" }, formatted(cell[0], this.scale))];
+      })),
+      onPoint: (place) => this.read(place ?? state.cell ?? this.largest),
+      onChoose: (cell) => update({ cell, names: [this.cellAt(cell)[3].split("@")[0]] }),
+    }));
+    refill(target, this.readout, element("div", { className: "maps" }, maps.panels.map((panel, index) => element(
+      "div", { className: panel.byPosition ? "map by-position" : "map" },
+      panel.title && element("h3", {}, panel.title), this.tables[index].root))), this.legend, maps.note && hint(maps.note));
+  }
+
+  cellAt([index, row, column]) {
+    return this.maps.panels[index].cells[row][column];
+  }
+
+  read(place) {
+    const [value, low, high, node, isEstimate] = this.cellAt(place);
+    const panel = this.maps.panels[place[0]];
+    const where = panel.byPosition ? ` at ${panel.columns[place[2]]}` : "";
+    refill(
+      this.readout, bold(node), Object.values(SITES).includes(panel.title) && ` (${panel.title})`, where,
+      `: ${isEstimate ? "estimated " : ""}${this.maps.quantity} `, bold(formatted(value, this.scale)),
+      low != null && soft(` 95%: ${bounds(low, high, this.scale)}`));
+  }
+
+  show() {
+    const place = state.cell ?? this.largest;
+    for (const table of this.tables) {
+      if (this.isDark !== isDark()) {
+        table.each((cell, row, column) => {
+          const [value] = this.cellAt([table.index, row, column]);
+          shade(cell, value == null ? null : colourOf(value, this.scale));
+        });
+      }
+      table.mark(place);
+    }
+    this.isDark = isDark();
+    refill(this.legend, element("span", {}, this.maps.quantity), legendOf(this.scale, this.values));
+    this.read(place);
+  }
+}
