@@ -34,8 +34,10 @@ if TYPE_CHECKING:
 PAGE_SUFFIXES = (".html", ".htm")
 _HERE = Path(__file__).parent
 _SCRIPTS = (
-    "elements colours patterns state overview heatmap text panel cells maps lens diagram circuit main"
-).split()
+    *("elements", "colours", "patterns", "state"),
+    *("overview", "heatmap", "text", "panel", "cells", "maps", "lens", "diagram", "circuit"),
+    "main",
+)
 _MOST_DRAWN = 16
 
 

@@ -34,7 +34,9 @@ def _run(pieces: Sequence[bytes]) -> Run:
         widths += [(1 + (unicodedata.east_asian_width(char) in "WF")) / size] * size
     remaining = iter(widths)
     shares = [sum(next(remaining) for _ in piece) / (sum(widths) or 1) for piece in pieces]
-    return Run(as_written(re.sub("[\udc80-\udcff]+", _PARTIAL, text)), [round(x, 3) for x in shares])
+    return Run(
+        as_written(re.sub("[\udc80-\udcff]+", _PARTIAL, text)), [round(x, 3) for x in shares]
+    )
 
 
 def runs_of(tokenizer: Tokenizer, ids: Sequence[int]) -> Iterator[Run]:
@@ -98,7 +100,9 @@ def menu_entries(texts: Sequence[str], lengths: Sequence[int]) -> list[str]:
 
 def prompt_data(tokenizer: Tokenizer, prompts: Sequence[Sequence[int]]) -> list[dict[str, Any]]:
     texts = [
-        tokenizer.decode(tokenizer.without_start(ids)).strip("\ufffd")  # a window may cut a character
+        tokenizer.decode(tokenizer.without_start(ids)).strip(
+            "\ufffd"
+        )  # a window may cut a character
         if tokenizer.backend
         else " ".join(tokenizer.labels(ids))
         for ids in prompts

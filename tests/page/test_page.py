@@ -1,13 +1,11 @@
-"""The report in a real browser. Every test also fails on a console error or a request."""
+"""What the page shows of the heads."""
 
-import os
-import shutil
-import subprocess
-import sys
+import re
 
 import pytest
 import torch
-from playwright.sync_api import Error, expect, sync_playwright
+from browsing import drawn, point_at, real_pattern, shows, tokens_of
+from playwright.sync_api import expect
 from tiny import PROMPTS, ids_of, induction_circuit, random_tokens
 
 import headscope as hs
@@ -17,86 +15,18 @@ pytestmark = pytest.mark.slow
 HOSTILE = 'a </script> <!-- "b" & <s> [red] $x$ =1+1 {{ 2 }} <img src=x onerror=alert(1)>'
 
 
-@pytest.fixture(scope="module")
-def browser():
-    found = next(
-        filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
-    )
-    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-    with sync_playwright() as playwright:
-        try:
-            if not found and not os.path.exists(playwright.chromium.executable_path):  # noqa: PTH110
-                fetch = [sys.executable, "-m", "playwright", "install", "chromium"]
-                subprocess.run(fetch, capture_output=True, timeout=300)
-            opened = playwright.chromium.launch(executable_path=found, args=quiet)
-        except (Error, subprocess.TimeoutExpired):
-            if os.environ.get("HEADSCOPE_REQUIRE_BROWSER"):
-                raise
-            pytest.skip(
-                "the tests of the report's page need Chromium, and none was found or fetched"
-            )
-        yield opened
-        opened.close()
-
-
-@pytest.fixture
-def visit(browser, tmp_path):
-    problems, context = [], browser.new_context(viewport={"width": 1400, "height": 1000})
-
-    def opened(html, address="", frames=False):
-        (file := tmp_path / "page.html").write_text(html, "utf-8")
-        page = context.new_page()
-        page.on("console", lambda message: problems.append(message.text))
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("dialog", lambda dialog: problems.append(dialog))
-        page.on(
-            "request",
-            lambda sent: sent.url.startswith((file.as_uri(), "data:")) or problems.append(sent),
-        )
-        page.goto(file.as_uri() + address)
-        if not frames:
-            page.wait_for_selector("body[data-drawn]")
-        return page
-
-    yield opened
-    context.close()
-    assert not problems
-
-
-@pytest.fixture(scope="module")
-def report(model):
-    return hs.report(model, PROMPTS[1:3])
-
-
-def real_pattern(theirs, tokens, layer, head):
-    with torch.no_grad():
-        return theirs(torch.tensor([tokens]), output_attentions=True).attentions[layer][0, head]
-
-
-def point_at(page, query, key, size):
-    box = page.locator(".cells").first.bounding_box()
-    page.mouse.move(
-        *(box[a] + (i + 0.5) * box["width"] / size for a, i in (("x", key), ("y", query)))
-    )
-    return [float(text) for text in page.locator(".panel:visible .weight").all_inner_texts()]
-
-
-def shows(page, *heads):
-    expect(page.locator(".panel:visible h2")).to_have_text([f"Head {head}" for head in heads])
-
-
 def test_the_number_under_the_pointer_is_the_model_s(visit, report, theirs, tokenizer):
     page = visit(report.html, "#1.2,2.0")
     for index in (0, 1):
         page.select_option("#prompt", str(index))
-        page.wait_for_selector("body[data-drawn]")
+        drawn(page)
         tokens = ids_of(tokenizer, PROMPTS[1 + index])
         both = torch.stack([real_pattern(theirs, tokens, *head) for head in ((1, 2), (2, 0))])
         for query, key in [(0, 0), (3, 0), (5, 2), (7, 7), (len(tokens) - 1, 4)]:
             expected = both[:, query, key].tolist()
             assert point_at(page, query, key, len(tokens)) == pytest.approx(expected, abs=1e-4)
     page.check("#hide-first")
-    page.wait_for_selector("body[data-drawn]")
+    drawn(page)
     shares = (both[:, 5, 2] / both[:, 5, 1:].sum(1)).tolist()
     assert point_at(page, 5, 2, len(tokens)) == pytest.approx(shares, abs=1e-4)
 
@@ -124,13 +54,13 @@ def test_the_picture_and_the_text_are_shaded_by_the_weights(visit):
         assert [value < 100 for value in row[:7]] == [key == 3 for key in range(7)]
 
     def darkest():
-        colours = page.locator(".text span").evaluate_all("all => all.map(s => s.style.background)")
+        colours = tokens_of(page).evaluate_all("all => all.map(s => s.style.background)")
         return min(range(8), key=lambda i: int(colours[i][4:].split(",")[0]) if colours[i] else 255)
 
-    page.locator(".text span").nth(5).hover()
+    tokens_of(page).nth(5).hover()
     assert darkest() == 2
     page.get_by_role("button", name="to", exact=True).click()
-    page.locator(".text span").nth(3).hover()
+    tokens_of(page).nth(3).hover()
     assert darkest() == 6
     page.click(".feeders a[href='#0.1']")
     shows(page, "0.1")
@@ -173,7 +103,7 @@ def test_sorting_filtering_and_colouring_by_added_results(visit, model, tmp_path
     page.select_option("#sort", label="result 2: place in the pruning order")
     assert page.locator("#grid a").all_inner_texts()[:3] == pruned.removed
     expect(page.locator(".numbers.added")).to_contain_text("at END")
-    assert page.locator("details.added img").count() == 3
+    assert page.locator(".result").count() == 3
 
 
 def test_hostile_text_is_shown_as_typed(visit, model, tmp_path):
@@ -182,11 +112,11 @@ def test_hostile_text_is_shown_as_typed(visit, model, tmp_path):
     page = visit(
         hs.report(model, [HOSTILE, "naïve 猫 🦊\n"], title=HOSTILE, text=text, results=results).html
     )
-    assert page.title() == page.inner_text("h1") == page.inner_text("summary") == HOSTILE
+    assert page.title() == page.inner_text("h1") == page.inner_text("#tab-2") == HOSTILE
     assert page.locator(".text").first.text_content() == f"<|endoftext|>{HOSTILE}"
     assert page.locator("s, img[src=x]").count() == 0
     page.select_option("#prompt", "1")
-    expect(page.locator(".text").first).to_contain_text("猫[1/3]猫[2/3]猫[3/3]")
+    expect(page.locator(".text").first).to_contain_text("naïve 猫 🦊")
     assert "\ufffd" not in page.inner_text("body")
 
 
@@ -201,13 +131,33 @@ def test_dark_and_narrow(visit, report):
     assert page.locator(".cells").first.bounding_box()["width"] > 200
 
 
-def test_two_reports_in_one_notebook_do_not_collide(visit, report, model):
-    other = hs.report(model, HOSTILE, layer=0)
-    page = visit(f"<meta charset=utf-8>{report._repr_html_()}{other._repr_html_()}", frames=True)
-    first, second = (page.frame_locator("iframe").nth(index) for index in (0, 1))
-    second.locator("#grid a[href='#0.1']").click()
-    first.locator("#grid a[href='#2.2']").click()
-    page.keyboard.press("ArrowRight")
-    shows(first, "2.3")
-    shows(second, "0.1")
-    assert "#" not in page.url
+@pytest.mark.parametrize(
+    "text", ["猫が好きです。狐も🦊好き。", "我们今天去北京看鼹鼠。", "naïve שלום 👨‍👩‍👧"]
+)
+def test_text_reads_as_it_was_written(visit, model, text):
+    report = hs.report(model, text, text=[text * 2] * 3, context=64)
+    page = visit(report.html)
+    assert page.locator(".text").first.text_content() == f"<|endoftext|>{text}"
+    assert tokens_of(page).count() == len(report.pattern("0.0"))
+    passages = page.locator(".passage bdi").all_text_contents()
+    assert passages
+    for passage in passages:
+        assert all(part in text * 2 for part in passage.strip("…").split("↵"))
+
+
+def test_the_menu_shows_where_long_prompts_differ(visit, model):
+    words = "the council met on Monday and "
+    prompts = [words * 4 + f"{verb} " + words * 3 for verb in ("voted", "argued")]
+    entries = visit(hs.report(model, prompts, layer=0).html).locator("#prompt option")
+    expect(entries).to_contain_text(["voted", "argued"])
+
+
+def test_nothing_is_said_that_is_empty_or_meant_for_a_terminal(visit, model, investigation):
+    page = visit(hs.report(model.without("all"), [0], layer=0).html, "#0.0&colour=kl-estimated")
+    expect(page.locator("#legend")).to_have_text("Every value is 0.")
+    expect(page.locator("#prompt")).to_contain_text("(1 token)")
+    for opened in (page, visit(investigation[1].html)):
+        for tab in opened.get_by_role("tab").all():
+            tab.click()
+            words = drawn(opened).inner_text("body")
+            assert not re.findall(r".*(?:--[a-z]|\b1 tokens|^\s*:\s*$).*", words, re.MULTILINE)

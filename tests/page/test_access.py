@@ -1,0 +1,79 @@
+"""By keyboard, on a phone, in the dark, and with an accessibility checker."""
+
+import pytest
+from axe_playwright_python.sync_playwright import Axe
+from browsing import PHONE, address, drawn, middle_of, real_pattern, shows, tokens_of, weights
+from playwright.sync_api import expect
+from tiny import random_tokens
+
+pytestmark = pytest.mark.slow
+
+
+def test_the_keyboard_reaches_everything_with_one_stop_for_each_grid(visit, long_report):
+    page, stops = visit(long_report.html, "#1.1&prompt=2&token=50"), []
+    part = "document.activeElement.closest('#tabs, #grid, .cells, .text')?.role ?? ''"
+    for _ in range(18):
+        page.keyboard.press("Tab")
+        stops.append(page.evaluate(part))
+    assert [*filter(None, stops)] == ["tablist", "grid", "grid", "listbox"]
+
+    page.focus("#theme")
+    page.keyboard.press("ArrowRight")
+    shows(page, "1.1")
+    page.focus("#grid a[href='#1.1']")
+    page.keyboard.press("ArrowDown")
+    expect(page.locator("#grid a[href='#2.1']")).to_be_focused()
+    shows(page, "2.1")
+
+    tokens_of(drawn(page)).nth(50).focus()
+    page.keyboard.press("ArrowRight")
+    expect(tokens_of(page).nth(51)).to_be_focused()
+    page.locator(".cells").first.focus()
+    for key in ("Home", "ArrowRight", "ArrowDown", "Enter"):
+        drawn(page).keyboard.press(key)
+    expect(page.locator(".readout").first).to_contain_text(" 52 to ")
+    assert address(page) == "#2.1&prompt=2&token=52&other=1&zoom=36,0"
+
+
+def test_a_tap_reads_out_the_tapped_cell(visit, long_report, theirs):
+    page = visit(long_report.html, "#0.3&prompt=2", **PHONE, device_scale_factor=3)
+    real = real_pattern(theirs, random_tokens([9, 120])[1], 0, 3)
+    page.locator(".cells").first.scroll_into_view_if_needed()
+    for place, size, cell in [((80, 30), 120, (80, 30)), ((20, 3), 32, (84, 17))]:
+        page.touchscreen.tap(*middle_of(page, *place, size))
+        assert "token={}&other={}&".format(*cell) in address(drawn(page))
+        assert weights(page) == pytest.approx([real[cell].item()], abs=1e-4)
+
+
+def test_what_is_chosen_comes_into_view(visit, long_report):
+    page = visit(long_report.html, "#2.1&prompt=2", **PHONE)
+    feeder = page.locator(".feeders a").first
+    name = feeder.inner_text()
+    feeder.tap()
+    shows(page, name)
+    expect(page.locator(".panel h2").first).to_be_in_viewport()
+    page.get_by_role("button", name="Compare").tap()
+    expect(page.locator(".panel h2").last).to_be_in_viewport()
+
+
+def test_two_panes_keep_in_step(visit, long_report):
+    page = visit(long_report.html, "#1.2,2.0&prompt=2&token=3")
+    page.add_style_tag(content=".text { max-height: 60px }")
+    page.mouse.click(*middle_of(page, 110, 60, 120))
+    expect(page.get_by_role("button", name="Zoom out")).to_have_count(2)
+    page.mouse.move(0, 0)
+    for panel in (0, 1):
+        expect(tokens_of(page, panel).nth(110)).to_be_in_viewport()
+    page.locator(".text").last.evaluate("text => text.scrollTop = 20")
+    page.wait_for_function("document.querySelector('.text').scrollTop == 20")
+
+
+@pytest.mark.parametrize("device", [{"color_scheme": "light"}, {"color_scheme": "dark", **PHONE}])
+def test_axe_finds_nothing_in_any_view(visit, investigation, device):
+    page = visit(investigation[1].html, "#1.2,2.0&colour=nodes-patch-logit-diff", **device)
+    assert not page.inner_text("#note")
+    for tab in page.get_by_role("tab").all():
+        tab.click()
+        checked = Axe().run(drawn(page))
+        assert not checked.violations_count, checked.generate_report()
+        assert page.evaluate("document.documentElement.scrollWidth") <= page.viewport_size["width"]
