@@ -3,7 +3,10 @@
 Each place gets an edit that keeps everything. The gradient in what it keeps is each variant's
 first-order effect, with the sign turned. KL has none, so it is taken in its Fisher form: half the
 squared first-order effect on the log-probability of tokens sampled from the model.
-docs/patching.md gives the reasons for the constants.
+
+In running text, effects are summed in windows before they are squared. Squaring each position alone
+overstates heads whose effects cancel between neighbours, and squaring a whole example's sum is too
+noisy. The windows' power mean is scaled back by the layer's median head.
 """
 
 from collections.abc import Sequence

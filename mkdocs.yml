@@ -1,0 +1,33 @@
+site_name: headscope
+site_description: What each attention head of a language model does, and which ones matter.
+use_directory_urls: false # so that the built site also opens from disk
+hooks: [.ci/site.py]
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy]
+markdown_extensions: [tables, pymdownx.superfences, toc: {permalink: true}]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            docstring_section_style: list
+            docstring_options: {warn_missing_types: false}
+validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn, anchors: warn}
+nav:
+  - index.md
+  - walkthrough.md
+  - glossary.md
+  - Inputs: [models.md, data.md]
+  - Heads: [detection.md, ablation.md, circuits.md, attribution.md, lens.md, retrieval.md]
+  - Behaviours: [patching.md, tracing.md, steering.md, pruning.md]
+  - Sharing: [report.md, results.md]
+  - Scale: [long-runs.md, precision.md, performance.md]
+  - Examples: [studies.md, layer.md, transformerlens.md]
+  - Look-up: [reference.md, api.md, architecture.md, contributing.md]
