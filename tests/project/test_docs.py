@@ -1,23 +1,50 @@
-"""The Python examples in the docs run, and their links lead somewhere."""
+"""The examples in the docs run and print what they show, and their links lead somewhere."""
 
 import re
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+NUMBER = r"-?\d+\.\d+(?!\.)"
+TRANSCRIPTS = ["walkthrough.md", "attribution.md", "steering.md"]  # their commands are run too
 
 
 def examples(name):
-    return re.findall(r"```python\n(.*?)```", PAGES[name].read_text(encoding="utf-8"), re.DOTALL)
+    kinds = "python|console" if name in TRANSCRIPTS else "python"
+    return re.findall(rf"```({kinds})\n(.*?)```", PAGES[name].read_text("utf-8"), re.DOTALL)
+
+
+def words_and_numbers(line):
+    line = re.sub("[█▉▊▋▌▍▎▏▐▕│─]", " ", line)
+    return re.sub(NUMBER, "#", line).split(), [*map(float, re.findall(NUMBER, line))]
+
+
+def check_transcript(cli, transcript):
+    command, *shown = transcript.splitlines()
+    code, output, _ = cli(*shlex.split(command)[2:])
+    assert code == 0
+    printed = [*map(words_and_numbers, output.splitlines())]
+    for words, numbers in (words_and_numbers(line) for line in shown if line != "…"):
+        # Another CPU may round the last digit the other way.
+        assert (words, pytest.approx(numbers, abs=0.0015)) in printed
 
 
 @pytest.mark.real
 @pytest.mark.parametrize("name", [name for name in PAGES if examples(name)])
-def test_examples_run(name, tmp_path, monkeypatch):
+def test_examples_run(name, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(examples(name)), {})
+    monkeypatch.setenv("COLUMNS", "100")
+    shutil.copy(ROOT / "docs" / "acronyms.csv", tmp_path)
+    variables = {}
+    for kind, text in examples(name):
+        if kind == "python":
+            exec(text, variables)
+        else:
+            check_transcript(cli, text)
 
 
 @pytest.mark.parametrize("name", PAGES)
