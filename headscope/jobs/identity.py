@@ -13,6 +13,7 @@ from headscope.front.model import Model
 from headscope.front.record import RunRecord
 from headscope.jobs.fingerprint import fingerprint
 from headscope.model.devices import send
+from headscope.model.network import Block
 from headscope.weights.card import describe_edits
 from headscope.weights.export import stored_tensors
 
@@ -58,13 +59,17 @@ def _edits(model: Model) -> str | None:
     return f"{digest(model.edits)[:8]} ({describe_edits(model.edits)})"
 
 
+def _settings(block: Block) -> list[Any]:
+    """Released folders hold the hash of exactly these, so each is named and none may be added."""
+    scoring = block.attention.scoring
+    scores = [scoring.scale, scoring.cap, scoring.window]
+    return [scores, block.mlp.activation, block.attention_norm.eps, block.parallel]
+
+
 def identity_of(model: Model, run: RunRecord, metric: Metric, examples: Examples) -> dict[str, Any]:
     """What a resumed run must share with the first, under names fit for a message."""
     # The same weights under another config are another model.
-    settings = [
-        [block.attention.scoring, block.mlp.activation, block.attention_norm.eps, block.parallel]
-        for block in model.network.blocks
-    ]
+    settings = [*map(_settings, model.network.blocks)]
     maths = [settings, model.network.logit_cap, getattr(model.config, "rope_parameters", None)]
     if model.config.model_type in ("olmo2", "olmo3", "phi3", "smollm3"):  # others keep their hash
         turns = (block.attention.rotary for block in model.network.blocks)

@@ -59,7 +59,7 @@ def test_the_gradient_is_that_of_kl_in_transformers(kind, monkeypatch, tmp_path)
     add, model = distill.Distillation._backward, hs.load(whole, device="cpu")
     monkeypatch.setattr(distill.Distillation, "_backward", note)
     with pytest.raises(KeyboardInterrupt):
-        prune(model)
+        prune(model, precision="exact")
     pruned = prune(model, repair="none", distill_tokens=None).model
     distill.replace(pruned, network=seen["refit"]).save(tmp_path)
     small = AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=True)
@@ -149,7 +149,7 @@ def test_the_best_step_is_chosen_on_examples_that_nothing_was_fitted_to(model, m
 
 
 def test_low_precision_is_used_where_it_is_close(model, monkeypatch):
-    exact, calls, multiply = prune(model), [], distill.LowPrecision._multiply
+    exact, calls, multiply = prune(model, precision="exact"), [], distill.LowPrecision._multiply
     monkeypatch.setattr(distill, "fast_dtype", lambda device: torch.bfloat16)
     monkeypatch.setattr(
         distill.LowPrecision,

@@ -75,6 +75,7 @@ class HeadGradients:
     def add(self, stream: Tensor, projections: Tensor, gradient: Tensor) -> None:
         norm, attention = self.block.attention_norm, self.block.attention
         places = send(fused_places(attention), stream.device)
+        projections, gradient = projections.float(), gradient.float()
         offsets = attention.qkv(norm.bias).view(-1, attention.d_head).index_select(0, places)
         self.scaled = self.scaled + (gradient / norm.spread(stream)[..., None, None]).sum(0)
         terms = [(norm.spread, (gradient * (projections - offsets)).sum(-1))]
