@@ -4,11 +4,14 @@ import math
 from collections.abc import Callable, Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from headscope.model.layers import soft_cap
 
 _LOG2_E = 1 / math.log(2)  # exp2 is about twice as fast as exp on a CPU
+_CPU_SLICE, _GPU_SLICE = 256, 8192
+_GROUP = 256  # tokens are sampled in these, not in slices, so that a seed means the same anywhere
 
 
 class Readout:
@@ -21,7 +24,7 @@ class Readout:
 
     def __init__(self, unembedding: Tensor, cap: float | None = None) -> None:
         self._weights, self.cap = unembedding, cap
-        self._parts = unembedding.split(256 if unembedding.is_cpu else 8192)
+        self._parts = unembedding.split(_CPU_SLICE if unembedding.is_cpu else _GPU_SLICE)
         sums = [part.float().sum(0) for part in self._parts]
         self.centre = torch.stack(sums).sum(0) / len(unembedding) * (cap is None)
         # Another back end for x @ weights.T, with weights [token, d_model].
@@ -123,15 +126,19 @@ class Readout:
         so_far = torch.full_like(logs[0], -torch.inf)
         mean = hidden.new_zeros(len(so_far), hidden.shape[-1])
         draws = hidden.new_empty(len(so_far), 0, 2) if draws is None else draws
-        # One draw picks a token in every slice, and the other then picks the slice.
-        picks = hidden.new_empty(len(logs), *draws.shape[:2], dtype=torch.long)
-        slices = zip(self._scan(hidden, logs), logs, picks, strict=True)
+        # One draw picks a token in every group, and the other then picks the group.
+        groups, step = (-(-len(x) // _GROUP) for x in (self._weights, self._parts[0]))
+        picks = hidden.new_empty(len(so_far), groups, draws.shape[1], dtype=torch.uint8)
+        group_logs = hidden.new_empty(len(so_far), groups)
+        slices = zip(self._scan(hidden, logs), logs, strict=True)
         columns = [] if out is None else out[:, : len(self._weights)].split(len(self._parts[0]), 1)
-        for number, ((weights, peak, odds), log, pick) in enumerate(slices):
+        for number, ((weights, peak, odds), log) in enumerate(slices):
             if columns:
                 torch.mul(odds, (peak - log).exp(), out=columns[number])
-            if pick.numel():
-                pick.copy_(_inverse_cdf(odds, draws[..., 0]))
+            if draws.numel():
+                here = slice(number * step, (number + 1) * step)
+                picks[:, here], sums = _pick_in_groups(odds, draws[..., 0])
+                group_logs[:, here] = sums.log_() + peak
             if with_mean:  # it doubles the cost
                 if self.cap is not None:
                     odds *= self.slope(hidden.flatten(0, -2) @ weights.T)
@@ -139,12 +146,19 @@ class Readout:
                 mean.mul_((before - so_far).exp()).addmm_(odds.mul_((peak - so_far).exp()), weights)
         for part, share in zip(columns, logs.softmax(0), strict=False):
             part.mul_(share)
-        chosen = _inverse_cdf(logs[..., 0].T.softmax(-1), draws[..., 1])
-        tokens = chosen * len(self._parts[0]) + picks.gather(0, chosen[None])[0]
+        chosen = _inverse_cdf(group_logs.softmax(-1), draws[..., 1])
+        tokens = chosen * _GROUP + picks.gather(1, chosen[:, None])[:, 0]
+        tokens.clamp_(max=len(self._weights) - 1)  # a draw that rounds up may land in the padding
         # Summed as in `normalizer`, so that the two round alike.
         return logs.logsumexp(0).view(hidden.shape[:-1]), mean.view_as(hidden), tokens
 
 
+def _pick_in_groups(odds: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """A place [row, group, sample] in each group of `odds` [row, token], and each group's sum."""
+    groups = F.pad(odds, (0, -odds.shape[1] % _GROUP)).unflatten(1, (-1, _GROUP))
+    return _inverse_cdf(groups, draws[:, None]), groups.sum(-1)
+
+
 def _inverse_cdf(odds: Tensor, draws: Tensor) -> Tensor:
     totals = odds.cumsum(-1).contiguous()
-    return torch.searchsorted(totals, draws * totals[:, -1:]).clamp(max=odds.shape[-1] - 1)
+    return torch.searchsorted(totals, draws * totals[..., -1:]).clamp(max=odds.shape[-1] - 1)

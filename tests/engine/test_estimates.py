@@ -109,6 +109,16 @@ def test_sampled_tokens_follow_the_model():
     torch.testing.assert_close(shares, probabilities, atol=0.005, rtol=0)
 
 
+@pytest.mark.parametrize("size", [512, 8192])
+def test_a_seed_samples_the_same_tokens_in_the_wider_slices_of_a_gpu(size, monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+    unembedding, hidden = (torch.randn(n, 8, generator=generator) for n in (1300, 5))
+    draws = torch.rand(5, 20, 2, generator=generator)
+    narrow = Readout(unembedding).describe(hidden, draws)
+    monkeypatch.setattr("headscope.engine.readout._CPU_SLICE", size)
+    torch.testing.assert_close(Readout(unembedding).describe(hidden, draws), narrow)
+
+
 @pytest.mark.parametrize("data", [random_tokens([20, 9, 14]), LISTS], ids=["text", "answers"])
 def test_batch_size_and_order_change_nothing(model, data):
     first = hs.ablate(model, data, estimate=True)
