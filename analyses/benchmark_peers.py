@@ -107,13 +107,18 @@ class Peer(ABC):
         last = torch.tensor([len(pair.clean) - 1 for pair in pairs], device=self.device)
         answers = torch.tensor([pair.answers for pair in pairs], device=self.device)
 
-        def logit_diff(edits: Mapping[int, Edit]) -> float:
+        def logit_diffs(edits: Mapping[int, Edit]) -> Tensor:
             right, wrong = self.last_logits(clean, last, edits).gather(1, answers).float().T
-            return float((right - wrong).mean())
+            return right - wrong
 
-        baseline, edit = logit_diff({}), replace_position if self.on_stream else replace
+        def effect(layer: int, index: int, outputs: Tensor) -> float:
+            changes = logit_diffs({layer: partial(edit, index, outputs)}) - baseline
+            # A position counts only in the prompts that reach it.
+            return float((changes[last >= index] if self.on_stream else changes).mean())
+
+        baseline, edit = logit_diffs({}), replace_position if self.on_stream else replace
         return [
-            logit_diff({layer: partial(edit, index, outputs)}) - baseline
+            effect(layer, index, outputs)
             for layer, outputs in self.outputs(corrupt, layers).items()
             for index in range(clean.shape[1] if self.on_stream else self.n_heads)
         ]

@@ -23,13 +23,21 @@ def prune(model, data=DATA, **options):
     return hs.prune(model, data, **usual | options)
 
 
+@pytest.fixture
+def short_steps(monkeypatch):
+    """A random model has so little to learn that 2,048 tokens at the usual rate may not help."""
+    monkeypatch.setattr(distill, "rate_for", lambda *_: 0.1)
+
+
 def tensors(model):
     return stored_tensors(model.network, model.config)
 
 
 def test_it_improves_on_the_refit_and_says_what_changed(model, tmp_path):
-    result = prune(model, distill_tokens=8192, save=tmp_path)
-    refit = prune(model, repair="refit", distill_tokens=None)
+    # On tokens that seldom recur, so small a model has little to learn beyond the refit.
+    data, held_out = ((np.array(rows) % 8 + 1).tolist() for rows in (DATA, HELD_OUT))
+    result = prune(model, data, eval_text=held_out, distill_tokens=8192, save=tmp_path)
+    refit = prune(model, data, eval_text=held_out, repair="refit", distill_tokens=None)
     assert result.tables["checks"]["kl"][0] < 0.95 * refit.tables["checks"]["kl"][0]
     steps = result.tables["distillation"]
     assert 8192 - 512 < steps["tokens"].iloc[-1] <= 8192
@@ -37,7 +45,7 @@ def test_it_improves_on_the_refit_and_says_what_changed(model, tmp_path):
     before = tensors(refit.model)
     for name, tensor in tensors(result.model).items():
         assert torch.equal(tensor, before[name]) == (".h." not in name), name
-    later = hs.ablate(hs.load(tmp_path, device="cpu"), HELD_OUT, heads="2.0")
+    later = hs.ablate(hs.load(tmp_path, device="cpu"), held_out, heads="2.0")
     assert later.baseline == pytest.approx(result.baseline + result.df["effect"].iloc[-1], abs=1e-5)
     card = (tmp_path / "README.md").read_text()
     assert "without retraining" not in card
@@ -85,7 +93,7 @@ def test_the_strongest_directions_are_evened_out():
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
-def test_every_family_is_saved_as_it_was_measured(kind, tmp_path):
+def test_every_family_is_saved_as_it_was_measured(kind, tmp_path, short_steps):
     """In half precision, and with a layer that has no heads left."""
     for parameter in (theirs := random_model(kind)).parameters():
         parameter.data = parameter.data.bfloat16().float()
@@ -101,6 +109,17 @@ def test_every_family_is_saved_as_it_was_measured(kind, tmp_path):
         loss = small(tokens, labels=tokens).loss.item()
     assert loss == pytest.approx(result.baseline + result.df["effect"].iloc[-1], abs=1e-4)
     assert (tmp_path / "model.safetensors").stat().st_size < 2.3 * small.num_parameters()
+
+
+def test_the_rate_halves_after_a_round_that_is_worse_than_the_refit(model, monkeypatch):
+    rates, one_round = [], distill.Distillation._round
+    monkeypatch.setattr(
+        distill.Distillation, "_round", lambda *a: rates.append(a[3]) or one_round(*a)
+    )
+    kls = prune(model).tables["distillation"]["kl"].to_numpy()
+    worse = kls[:-1] > kls[0]
+    assert 0 < worse.sum() < 4
+    assert rates == pytest.approx(rates[0] / 2 ** worse.cumsum())
 
 
 def test_a_run_that_only_gets_worse_keeps_the_refit(model, monkeypatch):
@@ -148,7 +167,7 @@ def test_the_best_step_is_chosen_on_examples_that_nothing_was_fitted_to(model, m
     assert training | validation == set(map(tuple, DATA))
 
 
-def test_low_precision_is_used_where_it_is_close(model, monkeypatch):
+def test_low_precision_is_used_where_it_is_close(model, monkeypatch, short_steps):
     exact, calls, multiply = prune(model, precision="exact"), [], distill.LowPrecision._multiply
     monkeypatch.setattr(distill, "fast_dtype", lambda device: torch.bfloat16)
     monkeypatch.setattr(

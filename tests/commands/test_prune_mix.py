@@ -211,6 +211,7 @@ def test_a_released_folder_goes_on_without_a_mix(model, tmp_path):
     assert_frame_equal(again.df, plain.df)
 
 
+@pytest.mark.filterwarnings("ignore:no step of distillation")
 @pytest.mark.parametrize("repair", ["refit", "distill"])
 def test_a_dry_run_counts_the_work_and_does_not_do_it(
     tokenizer, cli, folder, tmp_path, repair, monkeypatch

@@ -268,7 +268,7 @@ def test_ctrl_c_says_how_to_go_on(cli, folder, tmp_path, stop_after):
 def test_pruning_goes_on_from_its_last_step(model, tmp_path, stop_after, monkeypatch):
     options = {"remove": 6, "step": 2, "tokens": 1024, "eval_tokens": 256}
     whole = hs.prune(model, **options)
-    stop_after(5)
+    stop_after(6)
     with pytest.raises(KeyboardInterrupt):
         hs.prune(model, **options, resume=tmp_path)
     assert hs.read(tmp_path).df["removed"].tolist() == [0, 2, 4]

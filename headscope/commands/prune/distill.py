@@ -194,9 +194,13 @@ class Distillation:
         return replace(self._refit, blocks=with_weights(self._refit.blocks, loaded))
 
     def _round(
-        self, schedule: Sequence[int], steps: range, worker: Worker, on_progress: OnProgress
+        self,
+        schedule: Sequence[int],
+        steps: range,
+        rate: float,
+        worker: Worker,
+        on_progress: OnProgress,
     ) -> Arrays:
-        rate = rate_for(sum(x.numel() for x in self._weights) / self._refit.d_model, self._tokens)
         for step in steps:
             length = rate * min(1, (step + 1) / _WARM_UP) * (1 - step / len(schedule))
             self._optimizer.step(self._backward(schedule[step]), step, length)
@@ -216,8 +220,11 @@ class Distillation:
         start = self._loop.once("distill", key, self._start)
         ends = sorted({len(schedule) * number // ROUNDS for number in range(ROUNDS + 1)})
         kls = [float(start["kl"][0])]
+        rate = rate_for(sum(x.numel() for x in self._weights) / self._refit.d_model, self._tokens)
         for first, last in pairwise(ends):
-            unit = partial(self._round, schedule, range(first, last))
+            if kls[-1] > kls[0]:  # where little can be mended, long steps add only noise
+                rate /= 2
+            unit = partial(self._round, schedule, range(first, last), rate)
             part = staged(on_progress, first / len(schedule), last / len(schedule))
             arrays = self._loop.once("distill", (key, last), unit, part)
             for index, tensor in enumerate(self._state):
