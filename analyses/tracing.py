@@ -3,7 +3,7 @@
 python analyses/tracing.py --figure docs/figures/trace.png
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -30,6 +30,13 @@ PUBLISHED = {
         "MLPs that compare": ["mlp8", "mlp9", "mlp10", "mlp11"],
     },
 }
+# IOI's corrupt prompts repeat the other name or, as in the paper, have three new names.
+TASKS: dict[str, Callable[..., Any]] = {
+    "ioi": hs.tasks.ioi,
+    "ioi-new-names": partial(hs.tasks.ioi, corrupt="all"),
+    "greater-than": hs.tasks.greater_than,
+}
+PUBLISHED["ioi-new-names"] = PUBLISHED["ioi"]
 
 
 def cells(result: Trace, published: Mapping[str, Sequence[str]]) -> list[str]:
@@ -47,13 +54,12 @@ def cells(result: Trace, published: Mapping[str, Sequence[str]]) -> list[str]:
 def main() -> None:
     options = parser(__doc__, n=32)
     options.add_argument("--edges", type=int, default=200)
-    options.add_argument("--tasks", nargs="+", choices=PUBLISHED, default=[*PUBLISHED])
+    options.add_argument("--tasks", nargs="+", choices=TASKS, default=[*TASKS])
     options.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     options.add_argument("--steps", type=int, default=80, help="of learn")
     args, model = options.parse_args(), hs.load("gpt2")
     for name in args.tasks:
-        # As in the paper, IOI's corrupt prompts have three new names.
-        make = partial(hs.tasks.ioi, corrupt="all") if name == "ioi" else hs.tasks.greater_than
+        make = TASKS[name]
         task, others = make(args.n, seed=args.seed), make(args.n // 2, seed=args.seed + 1)
         settings: dict[str, Any] = {"eval_prompts": others, "edges": args.edges, "controls": 0}
         columns = []
@@ -62,7 +68,7 @@ def main() -> None:
             result = hs.trace(model, task, method=method, steps=steps, **settings)
             assert isinstance(result, Trace)
             columns.append(cells(result, PUBLISHED[name]))
-            if args.figure and (name, method) == ("ioi", "eap-ig"):
+            if args.figure and (name, method) == ("ioi", "learn"):
                 result.save(args.figure)
         labels = [*PUBLISHED[name], "other heads", "faithfulness", "KL"]
         print_table(

@@ -12,6 +12,8 @@ import pytest
 import random_weights
 import torch
 
+import headscope as hs
+
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::headscope.HeadscopeWarning")]
 ANALYSES = Path(__file__).parents[2] / "analyses"
 
@@ -111,6 +113,13 @@ def test_the_pruning_study(folder, tmp_path):
     options = "--sizes", 1, 2, "--tokens", 512, "--n", 2, "--figure", tmp_path / "a.png"
     rows = rows_of(run("pruning.py", "--model", folder, *options))
     assert [rows[0][0], rows[-1][0]] == ["default", "induction"]
+
+
+def test_a_pruned_model_s_cache_is_measured_in_transformers(model, folder, tmp_path):
+    pruned = hs.prune(folder, heads="0.0,1.1,2.2", remove=3, repair="none", save=tmp_path)
+    options = "--context", 64, "--new", 2, "--turns", 1, "--retrieval"
+    _, cache, _ = rows_of(run("pruned_use.py", folder, tmp_path, *options))
+    assert cache[-1].startswith(f"{1 - len(pruned.removed) / len(model.heads):.2f} ")
 
 
 @pytest.mark.parametrize("study", ["context", "tokens"])
