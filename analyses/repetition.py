@@ -69,6 +69,8 @@ def main() -> None:
     def draw(ax: Axes) -> Axes:
         label = f"share of {RUN}-token runs that repeat"
         plots.curves(ax, curves, "scale", "effect", "factor on the output (1 is unedited)", label)
+        ax.set_ylim(0, 1)
+        ax.legend(frameon=False, loc="upper left")
         return ax
 
     save_panels(args.figure, [("Repetition in GPT-2's text", draw), ("Loss on text", doses.plot)])

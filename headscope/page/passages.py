@@ -57,7 +57,9 @@ def strongest_passages(
             strongest[..., shard] = fetch(torch.stack(parts, 1))
 
     def passage(norm: float, place: int, tokens: Tokens) -> Passage:
-        return Passage(round(norm, 3), *around(model.tokenizer, tokens, place, _BEFORE, _AFTER))
+        text = model.tokenizer.without_start(tokens)
+        place = max(0, place - len(tokens) + len(text))
+        return Passage(round(norm, 3), *around(model.tokenizer, text, place, _BEFORE, _AFTER))
 
     return {
         head: [

@@ -93,8 +93,10 @@ def test_the_strongest_directions_are_evened_out():
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
-def test_every_family_is_saved_as_it_was_measured(kind, tmp_path, short_steps):
+def test_every_family_is_saved_as_it_was_measured(kind, tmp_path, monkeypatch):
     """In half precision, and with a layer that has no heads left."""
+    # Whether so short a run beats the refit is chance, and it is trained weights that matter here.
+    monkeypatch.setattr(distill.Distillation, "_start", lambda *_: {"kl": np.array([1e3])})
     for parameter in (theirs := random_model(kind)).parameters():
         parameter.data = parameter.data.bfloat16().float()
     model = hs.load(theirs, device="cpu")

@@ -5,6 +5,7 @@ import shutil
 import warnings
 
 import pytest
+from marionette_driver.marionette import Marionette
 from playwright.sync_api import sync_playwright
 from tiny import PROMPTS, random_tokens
 
@@ -33,10 +34,17 @@ def browser(playwright):
 
 
 @pytest.fixture
-def firefox(playwright):
-    path = program("firefox", "firefox-esr")
-    with playwright.firefox.launch(channel="moz-firefox", executable_path=path) as opened:
-        yield opened
+def firefox(tmp_path):
+    """Through Mozilla's own driver: Playwright needs a newer Firefox than Debian's."""
+    path, log = os.path.realpath(program("firefox-esr", "firefox")), str(tmp_path / "firefox.log")
+    driver = Marionette(bin=path, port=0, headless=True, gecko_log=log, workspace=str(tmp_path))
+    try:
+        driver.start_session()
+        driver.set_window_rect(width=1400, height=1100)
+        driver.timeout.implicit = 30
+        yield driver
+    finally:
+        driver.cleanup()
 
 
 @pytest.fixture

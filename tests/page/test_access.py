@@ -65,7 +65,7 @@ def test_two_panes_keep_in_step(visit, long_report):
     for panel in (0, 1):
         expect(tokens_of(page, panel).nth(110)).to_be_in_viewport()
     page.locator(".text").last.evaluate("text => text.scrollTop = 20")
-    page.wait_for_function("document.querySelector('.text').scrollTop == 20")
+    expect(page.locator(".text").first).to_have_js_property("scrollTop", 20)
 
 
 @pytest.mark.parametrize("device", [{"color_scheme": "light"}, {"color_scheme": "dark", **PHONE}])

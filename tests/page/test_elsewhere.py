@@ -2,14 +2,16 @@
 
 import json
 import os
+import re
 import secrets
 import subprocess
 import sys
 import time
+from functools import partial
 
 import nbformat
 import pytest
-from browsing import drawn, point_at, real_pattern, shows
+from browsing import real_pattern, shows
 from playwright.sync_api import expect
 from tiny import PROMPTS, ids_of
 
@@ -19,19 +21,26 @@ pytestmark = pytest.mark.slow
 
 
 def test_firefox(firefox, investigation, theirs, tokenizer, tmp_path):
-    page, problems = firefox.new_page(viewport={"width": 1400, "height": 1000}), []
-    page.on("pageerror", lambda error: problems.append(error))
-    page.goto(investigation[1].save(tmp_path / "page.html").as_uri() + "#L1H2")
-    shows(drawn(page), "1.2")
-    tokens = ids_of(tokenizer, PROMPTS[1])
+    find = partial(firefox.find_element, "css selector")
+    firefox.navigate(investigation[1].save(tmp_path / "page.html").as_uri() + "#L1H2")
+    find("body[data-drawn]")
+    firefox.execute_script(
+        "window.problems = []; for (const kind of ['error', 'unhandledrejection'])"
+        " window.addEventListener(kind, e => window.problems.push(String(e.reason ?? e.message)))",
+        sandbox=None,
+    )
+    assert find(".panel h2").text == "Head 1.2"
+    tokens, cells = ids_of(tokenizer, PROMPTS[1]), find(".cells")
+    from_middle = (round(((i + 0.5) / len(tokens) - 0.5) * cells.rect["width"]) for i in (2, 5))
+    firefox.actions.sequence("pointer", "mouse").pointer_move(*from_middle, origin=cells).perform()
     expected = real_pattern(theirs, tokens, 1, 2)[5, 2].item()
-    assert point_at(page, 5, 2, len(tokens)) == pytest.approx([expected], abs=1e-4)
-    for tab in page.get_by_role("tab").all():
+    assert float(find(".panel .weight").text) == pytest.approx(expected, abs=1e-4)
+    for tab in firefox.find_elements("css selector", "[role=tab]"):
         tab.click()
-        expect(drawn(page).get_by_role("tabpanel")).to_be_visible()
-    page.get_by_role("tab", name="circuit").click()
-    expect(page.locator(".diagram .edge").first).to_be_attached()
-    assert not problems
+        find(f"#{tab.get_attribute('id')}[aria-selected=true]")
+        assert find("body[data-drawn] [role=tabpanel]:not([hidden])").text
+    assert find(".diagram .edge")
+    assert firefox.execute_script("return window.problems", sandbox=None) == []
 
 
 def test_two_reports_in_one_notebook_do_not_collide(visit, report, model):
@@ -74,7 +83,8 @@ def test_inline_in_jupyterlab(browser, lab, folder, tmp_path):
     with browser.new_page(viewport={"width": 1500, "height": 1200}) as page:
         page.set_default_timeout(120_000)
         page.goto(lab)
-        page.wait_for_selector(".jp-Notebook-ExecutionIndicator[data-status=idle]")
+        # The indicator is idle before there is a kernel too, and the status bar is not.
+        page.get_by_text(re.compile(r"\(ipykernel\) \| Idle")).wait_for()
         page.locator(".jp-CodeCell .cm-content").click()
         page.keyboard.press("Control+Enter")
         frame, before = page.frame_locator("iframe[title='headscope report']"), page.url

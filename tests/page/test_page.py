@@ -102,7 +102,7 @@ def test_sorting_filtering_and_colouring_by_added_results(visit, model, tmp_path
     page.select_option("#filter", "all")
     page.select_option("#sort", label="result 2: place in the pruning order")
     assert page.locator("#grid a").all_inner_texts()[:3] == pruned.removed
-    expect(page.locator(".numbers.added")).to_contain_text("at END")
+    expect(page.locator(".numbers.added").last).to_contain_text("at END")
     assert page.locator(".result").count() == 3
 
 
@@ -147,13 +147,13 @@ def test_text_reads_as_it_was_written(visit, model, text):
 
 def test_the_menu_shows_where_long_prompts_differ(visit, model):
     words = "the council met on Monday and "
-    prompts = [words * 4 + f"{verb} " + words * 3 for verb in ("voted", "argued")]
+    prompts = [f"{words * 4}{verb} {words * 3}left" for verb in ("voted", "argued")]
     entries = visit(hs.report(model, prompts, layer=0).html).locator("#prompt option")
     expect(entries).to_contain_text(["voted", "argued"])
 
 
 def test_nothing_is_said_that_is_empty_or_meant_for_a_terminal(visit, model, investigation):
-    page = visit(hs.report(model.without("all"), [0], layer=0).html, "#0.0&colour=kl-estimated")
+    page = visit(hs.report(model.scaled("heads", 0), [0], layer=0).html, "#0.0&colour=kl-estimated")
     expect(page.locator("#legend")).to_have_text("Every value is 0.")
     expect(page.locator("#prompt")).to_contain_text("(1 token)")
     for opened in (page, visit(investigation[1].html)):

@@ -74,4 +74,6 @@ def test_the_lens_is_that_of_transformers(visit, report, theirs, tokenizer):
         page.locator("#lens tbody tr").nth(4).locator("td").nth(layer).click()
         odds = 100 * logits[0, 4].softmax(-1)
         shown = [*map(number, page.locator("#lens .odds b").all_inner_texts())]
-        assert shown == pytest.approx([*odds.topk(3).values, odds[tokens[5]]], rel=6e-3)
+        assert shown == pytest.approx(
+            odds[[*odds.topk(3).indices.tolist(), tokens[5]]].tolist(), rel=6e-3
+        )
