@@ -108,8 +108,8 @@ class Peer(ABC):
         answers = torch.tensor([pair.answers for pair in pairs], device=self.device)
 
         def logit_diffs(edits: Mapping[int, Edit]) -> Tensor:
-            right, wrong = self.last_logits(clean, last, edits).gather(1, answers).float().T
-            return right - wrong
+            logits = self.last_logits(clean, last, edits).gather(1, answers).float()
+            return logits[:, 0] - logits[:, 1]
 
         def effect(layer: int, index: int, outputs: Tensor) -> float:
             changes = logit_diffs({layer: partial(edit, index, outputs)}) - baseline

@@ -111,8 +111,8 @@ def small_models(folder: Path, device: str) -> dict[str, tuple[hs.Model, hs.Mode
     from transformers import AutoConfig, AutoModelForCausalLM
 
     random_weights.write(folder, 1000, n_layer=3, n_head=4, n_embd=64, initializer_range=0.1)
-    shape = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "vocab_size": 1000}
-    shape |= {"num_attention_heads": 4, "bos_token_id": 0, "eos_token_id": 0}
+    shape: dict[str, Any] = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3}
+    shape |= {"vocab_size": 1000, "num_attention_heads": 4, "bos_token_id": 0, "eos_token_id": 0}
     shape["pad_token_id"] = None  # its embedding would be zero, which norms make very sensitive
     grouped = {"num_key_value_heads": 2, "head_dim": 16, "sliding_window": 8}
     sources: dict[str, Any] = {"gpt2": folder}
