@@ -13,7 +13,8 @@ from headscope.model.layers import Linear, Multiply, soft_cap
 from headscope.model.network import Network, Products
 from headscope.model.rows import Rows
 
-_ROWS, _TURNS, _GAIN = 1024, 3, 1.15
+_ROWS, _TURNS = 1024, 5
+_GAIN = 1.25  # in a sweep, oneDNN also pays for a copy of the weights and for fresh outputs
 _FEW_ROWS = 8
 
 
@@ -79,8 +80,11 @@ class FewRows(Products):
 
 
 def onednn_is_faster(worker: Worker) -> bool:
-    """By a brief timing on one of this model's own maps, taken in turns against drift."""
-    linear = worker.network.blocks[-1].mlp.up
+    """By a brief timing on one of this model's own maps, taken in turns against drift.
+
+    Its output is narrow: with a wide one, the time to allocate it would decide the race.
+    """
+    linear = worker.network.blocks[-1].mlp.down
     if not linear.weight.is_cpu or linear.weight.dtype != torch.float32:
         return False
     x, weight = linear.weight.new_ones(_ROWS, len(linear.weight)), linear.weight.T.contiguous()
