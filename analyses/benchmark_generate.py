@@ -21,7 +21,7 @@ from study import print_table
 from transformers import AutoModelForCausalLM
 
 import headscope as hs
-from headscope.weights.families import FAMILIES
+from headscope.weights.stock import output_projections
 
 PROMPT = "The committee met on Tuesday to discuss the new bridge, and after a long debate it"
 
@@ -42,9 +42,9 @@ def with_hooks(name: str, view: hs.Model, heads: list[hs.Head]) -> Any:
     def zero(head: int, module: object, inputs: tuple[torch.Tensor]) -> None:
         inputs[0][..., head * width : (head + 1) * width] = 0
 
+    projections = output_projections(theirs, view.config)
     for head in heads:
-        projection = FAMILIES[view.config.model_type].output_projection.format(layer=head.layer)
-        theirs.get_submodule(projection).register_forward_pre_hook(partial(zero, head.head))
+        projections[head.layer].register_forward_pre_hook(partial(zero, head.head))
     return theirs
 
 

@@ -80,6 +80,12 @@ def test_the_patching_benchmarks_agree_with_hooks_on_random_weights(tmp_path, sw
     assert gap_to_hooks(*sweep, "--model", folder) < 2e-4
 
 
+def test_the_generation_benchmark_agrees_with_hooks(folder):
+    options = "--models", folder, "--tokens", 4, "--turns", 1
+    (row,) = rows_of(run("benchmark_generate.py", *options))
+    assert row[-1] == "yes"
+
+
 def test_the_gpu_script_runs_every_command():
     rows = rows_of(run("gpu.py", "--device", "cpu", "--only", "commands"))
     assert len(rows) > 15
