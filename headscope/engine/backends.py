@@ -13,7 +13,7 @@ from headscope.model.layers import Linear, Multiply, soft_cap
 from headscope.model.network import Network, Products
 from headscope.model.rows import Rows
 
-_ROWS, _TURNS = 1024, 5
+_ROWS, _TURNS = 512, 3
 _GAIN = 1.25  # in a sweep, oneDNN also pays for a copy of the weights and for fresh outputs
 _FEW_ROWS = 8
 

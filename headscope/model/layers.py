@@ -64,7 +64,7 @@ class Norm:
 
     def __call__(self, x: Tensor) -> Tensor:
         if not self.centres:
-            return self.standardize(x) * self.gain
+            return F.rms_norm(x, x.shape[-1:], self.gain, self.eps)
         return F.layer_norm(x, self.weight.shape, self.gain, self.bias.float(), self.eps)
 
     def standardize(self, x: Tensor) -> Tensor:
