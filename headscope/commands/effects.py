@@ -155,9 +155,9 @@ def precision_record(loop: Loop, sums: Sums) -> PrecisionRecord:
     """What a result stores about the products of its sweep."""
     on_cuda = loop.worker.network.device.type == "cuda"
     return {
-        "low_precision": sums.products if sums.rounded else None,
+        "low_precision": sums.choice.low_precision if sums.rounded else None,
         "low_precision_share": sums.rounded,
-        "onednn": sums.products == "oneDNN",
+        "onednn": sums.choice.onednn,
         "tf32": on_cuda and allows_tf32(),
     }
 

@@ -14,30 +14,29 @@ from headscope.model.network import Network, Products
 from headscope.model.rows import Rows
 
 _ROWS, _TURNS = 512, 3
-_GAIN = 1.25  # in a sweep, oneDNN also pays for a copy of the weights and for fresh outputs
+_GAIN = 1.25  # in a sweep, oneDNN also pays for fresh outputs
 _FEW_ROWS = 8
 
 
 def convolved(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias. As a 1 × 1 convolution it reaches oneDNN with no change of layout."""
     image = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
-    mapped = F.conv2d(image, weight[:, :, None, None], bias)
+    if weight.is_contiguous():
+        mapped = F.conv2d(image, weight[:, :, None, None], bias)
+    else:  # GPT-2 stores its weights transposed
+        mapped = F.conv_transpose2d(image, weight.T[:, :, None, None], bias)
     return mapped.permute(0, 2, 3, 1).reshape(*x.shape[:-1], len(weight))
 
 
 class OneDNN(Products):
-    def __init__(self, worker: Worker) -> None:
-        self._copies = worker.copies
-
     def multiply(self, layer: int, rows: Rows) -> Multiply:
-        return self._multiply
+        return _through_onednn
 
-    def _multiply(self, linear: Linear, x: Tensor) -> Tensor:
-        if not linear.weight.numel():  # a layer without heads
-            return linear(x)
-        if linear not in self._copies:  # only GPT-2's layout makes this a copy
-            self._copies[linear] = linear.weight.T.contiguous()
-        return convolved(x, self._copies[linear], linear.bias if linear.has_bias else None)
+
+def _through_onednn(linear: Linear, x: Tensor) -> Tensor:
+    if not linear.weight.numel():  # a layer without heads
+        return linear(x)
+    return convolved(x, linear.weight.T, linear.bias if linear.has_bias else None)
 
 
 class FewRows(Products):
@@ -87,7 +86,7 @@ def onednn_is_faster(worker: Worker) -> bool:
     linear = worker.network.blocks[-1].mlp.down
     if not linear.weight.is_cpu or linear.weight.dtype != torch.float32:
         return False
-    x, weight = linear.weight.new_ones(_ROWS, len(linear.weight)), linear.weight.T.contiguous()
+    x = linear.weight.new_ones(_ROWS, len(linear.weight))
 
     def seconds(product: Callable[[], Tensor]) -> float:
         start = time.perf_counter()
@@ -95,7 +94,7 @@ def onednn_is_faster(worker: Worker) -> bool:
         return time.perf_counter() - start
 
     turns = [
-        (seconds(lambda: linear(x)), seconds(lambda: convolved(x, weight, linear.bias)))
+        (seconds(lambda: linear(x)), seconds(lambda: _through_onednn(linear, x)))
         for _ in range(_TURNS)
     ]
     default, onednn = (min(times) for times in zip(*turns, strict=True))

@@ -32,8 +32,11 @@ def _product(change: Tensor, weight: Tensor) -> Tensor:
 
 
 def _row_dots(x: Tensor, vectors: Tensor) -> Tensor:
-    """[variant, row, n] and [1, row, n] → [variant, row], without a temporary of x's size."""
-    return torch.bmm(x.transpose(0, 1), vectors[0, :, :, None])[..., 0].T
+    """[variant, row, n] and [1, row, n] → [variant, row], without a temporary of x's size.
+
+    With the vectors on the right, the same product takes several times as long on a CPU.
+    """
+    return torch.bmm(vectors[0, :, None], x.permute(1, 2, 0))[:, 0].T
 
 
 def bytes_per_token(network: Network, corrects: bool) -> tuple[int, int]:
@@ -59,26 +62,27 @@ class _Known:
 class Recording(Products):
     """The unedited pass, which notes every map from the layer `first` on."""
 
-    def __init__(self, first: int) -> None:
-        self._first, self.known = first, dict[Linear, _Known]()
+    def __init__(self, first: int, products: Products) -> None:
+        self._first, self._products, self.known = first, products, dict[Linear, _Known]()
 
     def multiply(self, layer: int, rows: Rows) -> Multiply:
-        return Linear.__call__ if layer < self._first else partial(self._note, rows)
+        multiply = self._products.multiply(layer, rows)
+        return multiply if layer < self._first else partial(self._note, multiply, rows)
 
-    def _note(self, rows: Rows, linear: Linear, x: Tensor) -> Tensor:
+    def _note(self, multiply: Multiply, rows: Rows, linear: Linear, x: Tensor) -> Tensor:
         if not linear.weight.numel():
             return linear(x)
         if torch.is_grad_enabled():
             x = x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
-        y = linear(x)
+        y = multiply(linear, x)
         self.known[linear] = _Known(rows, x, y)
         return y if y.requires_grad else y.clone()  # an activation function may overwrite it
 
     def add_slopes(self, hidden: Tensor, direction: Tensor) -> None:
         ends = [end for known in self.known.values() for end in (known.x, known.y)]
-        slopes = (
-            torch.autograd.grad(hidden, ends, direction, materialize_grads=True) if ends else ()
-        )
+        with torch.enable_grad():  # as `grad_outputs`, the direction would import all of SymPy
+            total = (hidden * direction).sum()
+        slopes = torch.autograd.grad(total, ends, materialize_grads=True) if ends else ()
         for index, (linear, known) in enumerate(self.known.items()):
             both = tuple(slopes[2 * index : 2 * index + 2])
             self.known[linear] = replace(known, x=known.x.detach(), y=known.y.detach(), slopes=both)
@@ -107,13 +111,15 @@ class ChangedProducts(Products):
         if linear not in self._known:
             return linear(x)
         known, weight = self._known[linear].at(rows), self._weight(linear)
-        if not known.slopes:  # each of these two is one pass over memory
+        # Types are mixed within one pass over memory, but on a CPU only through hidden copies.
+        if not (known.slopes or x.is_cpu):
             change = torch.sub(x, known.x, out=torch.empty_like(x, dtype=self._dtype))
             return known.y + _product(change, weight)
         change = x - known.x
         moved = _product(change.to(self._dtype), weight).float()
-        error = _row_dots(moved, known.slopes[1]) - _row_dots(change, known.slopes[0])
-        self.rounding = self.rounding + rows.as_queries(error).sum(-1)
+        if known.slopes:
+            error = _row_dots(moved, known.slopes[1]) - _row_dots(change, known.slopes[0])
+            self.rounding = self.rounding + rows.as_queries(error).sum(-1)
         return moved.add_(known.y)
 
 

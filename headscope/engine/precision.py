@@ -48,6 +48,7 @@ def largest_change(dtype: torch.dtype, scored: int) -> float:
     return min(0.1, scored * (PROMISE / 0.012) ** 2)
 
 
+@np.errstate(invalid="ignore")
 def _sizes(shard: Shard, sums: Tensor) -> Floats:
     """[variant]: the mean KL. It overlooks a change in an unlikely answer, which half the squared
     effect does not. Sums that are not finite give NaN.
@@ -65,11 +66,15 @@ class Rounded:
 
     keeps_promise: bool
     scored: int  # tokens, in the whole experiment
+    onednn: bool = False  # for what stays in float32
+    redoes: bool = True  # a trial only asks which variants would be redone
 
     def __call__(
         self, shard: Shard, variants: Sequence[Edit], on_progress: OnProgress
     ) -> tuple[Tensor, Tensor]:
         dtype, too_large = fast_dtype(shard.network.device), shard.worker.too_large
+        if self.onednn:
+            _use_onednn(shard)
         if dtype is None:  # the run began on another machine
             return exactly(shard, variants, on_progress)
         shard.scorer.with_kl |= self.keeps_promise
@@ -85,26 +90,30 @@ class Rounded:
 
         def fits() -> list[bool]:
             limit = largest_change(dtype, self.scored) if self.keeps_promise else math.inf
-            with np.errstate(invalid="ignore"):
-                return list(_sizes(shard, sums) <= limit)
+            return list(_sizes(shard, sums) <= limit)
 
         # What was too large on the last shard most likely is on this one, and skips the attempt.
         tried = [index for index, edit in enumerate(variants) if edit.nodes not in too_large]
         run(tried, rounded=True)
         good = {index for index, fit in enumerate(fits()) if fit and index in tried}
         shard.rounded |= {variants[index] for index in good}
-        if redone := [index for index in range(len(variants)) if index not in good]:
+        redone = [index for index in range(len(variants)) if index not in good]
+        if redone and self.redoes:
             run(redone, rounded=False)
             too_large -= {edit.nodes for edit in variants}
             too_large |= {edit.nodes for edit, fit in zip(variants, fits(), strict=True) if not fit}
         return shard.baseline, sums
 
 
+def _use_onednn(shard: Shard) -> None:
+    if shard.network.device.type == "cpu":
+        shard.products, shard.worker.readout.product = OneDNN(), convolved
+
+
 def through_onednn(
     shard: Shard, variants: Sequence[Edit], on_progress: OnProgress
 ) -> tuple[Tensor, Tensor]:
-    if shard.network.device.type == "cpu":
-        shard.products, shard.worker.readout.product = OneDNN(shard.worker), convolved
+    _use_onednn(shard)
     return exactly(shard, variants, on_progress)
 
 
@@ -118,12 +127,13 @@ class Trial:
     @torch.no_grad()
     def __call__(self, worker: Worker, on_progress: OnProgress) -> Arrays:
         dtype = fast_dtype(worker.network.device)
+        worker.too_large.clear()
         shard_tokens = 0 if dtype is None else self._shard_tokens(worker, dtype)
-        if shard_tokens and self.method.keeps_promise and not self._is_safe(worker):
+        needs_float32 = self.method.keeps_promise or not shard_tokens
+        onednn = needs_float32 and onednn_is_faster(worker) and self._back_ends_agree(worker)
+        if shard_tokens and self.method.keeps_promise and not self._is_safe(worker, onednn):
             shard_tokens = 0
             worker.copies.clear()
-        onednn = not shard_tokens and onednn_is_faster(worker) and self._back_ends_agree(worker)
-        worker.too_large.clear()
         name = np.frombuffer(dtype_name(dtype or torch.float32).encode(), np.uint8)
         return {
             "shard_tokens": np.array([shard_tokens]),
@@ -159,10 +169,10 @@ class Trial:
             1, int((min(most, _CPU_ROOM) if network.device.type == "cpu" else most) / per_token)
         )
 
-    def _is_safe(self, worker: Worker) -> bool:
+    def _is_safe(self, worker: Worker, onednn: bool) -> bool:
         """Whether most variants can stay in low precision, and the largest of those really can."""
         shard, variants = self._shard(worker), self.experiment.variants
-        sums = self.method(shard, variants, silent)[1]
+        sums = replace(self.method, onednn=onednn, redoes=False)(shard, variants, silent)[1]
         if len(shard.rounded) <= len(variants) / 2:
             return False
         order = [int(i) for i in np.argsort(-_sizes(shard, sums)) if variants[i] in shard.rounded]
@@ -178,8 +188,9 @@ class Trial:
 
     def _back_ends_agree(self, worker: Worker) -> bool:
         """Some models, such as Pythia, magnify any change in the order of float32 sums."""
-        plain, other = self._shard(worker), self._shard(worker)
-        other.products = OneDNN(worker)
+        trial = replace(self, experiment=replace(self.experiment, with_kl=False))
+        plain, other = trial._shard(worker), trial._shard(worker)
+        other.products = OneDNN()
         gap = fetch(plain.baseline - other.baseline)[:, 0].sum() / plain.layout.weights.sum()
         return bool(abs(gap) < PROMISE / 10)
 
@@ -187,7 +198,8 @@ class Trial:
 class Choice(NamedTuple):
     method: Method = exactly
     shard_tokens: int | None = None  # the most that a shard may have, beside the plan's limit
-    products: str | None = None  # for a reader, where they are not the usual ones
+    low_precision: str | None = None  # the dtype's name, for a reader
+    onednn: bool = False
 
 
 def choose_products(
@@ -212,6 +224,8 @@ def choose_products(
     spread = [variants[i] for i in np.unique(np.linspace(0, len(variants) - 1, _TRIED).astype(int))]
     trial = Trial(replace(experiment.for_examples(first_shard[:count]), variants=spread), method)
     outcome = loop.once("products", stage, trial)
+    onednn = bool(outcome["onednn"][0])
     if shard_tokens := int(outcome["shard_tokens"][0]):
-        return Choice(method, shard_tokens, outcome["dtype"].tobytes().decode())
-    return Choice(through_onednn, None, "oneDNN") if outcome["onednn"][0] else Choice()
+        name = outcome["dtype"].tobytes().decode()
+        return Choice(replace(method, onednn=onednn), shard_tokens, name, onednn)
+    return Choice(through_onednn if onednn else exactly, onednn=onednn)

@@ -80,7 +80,8 @@ class Shard:
         first = min(variant.start.layer for variant in self.experiment.variants)
         # Half-precision blocks gain nothing by it, but their float32 unembedding does.
         is_wide = self.network.embedding.dtype == torch.float32
-        recording, scorer = Recording(first if is_wide else len(self.network.blocks)), self.scorer
+        recording = Recording(first if is_wide else len(self.network.blocks), self.products)
+        scorer = self.scorer
         with torch.set_grad_enabled(corrects):
             hidden = self.unedited(recording)
         self._cache.activations = {
@@ -185,9 +186,10 @@ def exactly(
     for start, indices in alike(variants).items():
         rows, scored = shard.live(start.positions)
         # However few rows are rerun, each variant holds a layer's keys and values in full.
-        most = shard.worker.budget.variants(
-            batch.size, max(rows.count, batch.size * batch.width // 4)
-        )
+        tokens = max(rows.count, batch.size * batch.width // 4)
+        # Faster products leave a CPU waiting for fresh memory; half-sized passes reuse theirs.
+        tokens *= 2 if rounded and batch.device.type == "cpu" else 1
+        most = shard.worker.budget.variants(batch.size, tokens)
         for stack in np.array_split(np.array(indices), math.ceil(len(indices) / most)):
             if scored.count:  # or else nothing that is scored can change
                 edits = [replace(variants[index], source=shard.supply.source) for index in stack]

@@ -1,7 +1,7 @@
 """An experiment as units for the loop: a shard of examples × a group of variants each."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import numpy as np
@@ -36,13 +36,11 @@ class Sums:
     other: Floats  # the metric on the prompts that patched activations come from
     weights: Floats
     kl_weights: Floats
-    products: str | None = None  # a low-precision dtype or a back end, if one was used
     rounded: float = 0.0  # the share of the sums that came from low precision
+    choice: Choice = field(default_factory=Choice)
 
     @classmethod
-    def of(
-        cls, units: Iterable[Arrays], n_variants: int, n_examples: int, products: str | None = None
-    ) -> "Sums":
+    def of(cls, units: Iterable[Arrays], n_variants: int, n_examples: int) -> "Sums":
         sums, weights = np.zeros((n_variants + 2, n_examples, 2)), np.zeros((2, n_examples))
         done = np.zeros((n_variants, n_examples), bool)
         rounded = 0
@@ -53,7 +51,7 @@ class Sums:
             weights[:, examples], done[np.ix_(variants, examples)] = unit["weights"], True
         (baseline, other), share = sums[:2, :, 0], rounded / max(1, int(done.sum()))
         values, kl = sums[2:, :, 0], sums[2:, :, 1]
-        return cls(values, kl, done, baseline, other, weights[0], weights[1], products, share)
+        return cls(values, kl, done, baseline, other, weights[0], weights[1], share)
 
 
 @dataclass(frozen=True)
@@ -181,7 +179,8 @@ def sweep(
     if experiment.metric.reads_logits and groups:
         _check_same_metric(loop, experiment, list(costs)[:: len(groups)], make)
     units = loop.run(costs, make, on_progress)
-    return Sums.of(units, len(experiment.variants), len(experiment.examples), choice.products)
+    sums = Sums.of(units, len(experiment.variants), len(experiment.examples))
+    return replace(sums, choice=choice)
 
 
 def measure(

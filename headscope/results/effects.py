@@ -149,13 +149,15 @@ class Effects(Result):
         used, asked = self.run.get("precision"), self.run["options"].get("precision")
         if not used or not asked:
             return []
-        text = f"{self.run['model']['dtype']} products" + " through oneDNN" * used["onednn"]
+        through = " through oneDNN" * used["onednn"]
+        text = f"{self.run['model']['dtype']} products{through}"
         if used["low_precision"]:
             share = used["low_precision_share"]
             text = f"{used['low_precision']} products on the change"
-            text += f" for {math.floor(100 * share)}% of the work, float32 for the rest" * (
-                share < 1
-            )
+            if share < 1:
+                text += (
+                    f" for {math.floor(100 * share)}% of the work, float32{through} for the rest"
+                )
         return [("precision", f"{asked}: {text}" + "; TF32 is on" * used["tf32"])]
 
     def _with_tokens(self, rows: pd.DataFrame) -> pd.DataFrame:

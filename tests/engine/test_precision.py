@@ -2,6 +2,7 @@
 
 import shutil
 from functools import cache
+from unittest import mock
 
 import numpy as np
 import oracle
@@ -11,7 +12,7 @@ from released import CALLS, VERSION_1
 from tiny import FAMILIES, random_model, random_tokens
 
 import headscope as hs
-from headscope.engine import precision
+from headscope.engine import backends, precision
 from headscope.jobs.store import Store
 
 TEXTS = random_tokens([40, 17, 33, 25])
@@ -151,6 +152,31 @@ def test_onednn_gives_the_same(emulate, monkeypatch, kind):
     assert "float32 products through oneDNN" in repr(auto)
     assert not exact.run["precision"]["onednn"]
     assert errors(auto, exact).max() < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_onednn_serves_the_float32_part_of_a_low_precision_sweep(emulate, monkeypatch, kind):
+    emulate()
+    monkeypatch.setattr(precision, "onednn_is_faster", lambda worker: True)
+    monkeypatch.setattr(backends, "convolved", spy := mock.Mock(wraps=backends.convolved))
+    result = hs.ablate(hs.load(gentle(kind), device="cpu"), TEXTS, method="zero")
+    _, effects, _ = oracle.ablation(gentle(kind), TEXTS, oracle.each_head(result), "zero")
+    assert result.df["effect"].tolist() == pytest.approx(list(effects), abs=1e-4)
+    assert share(result) > 0.5
+    assert result.run["precision"]["onednn"]
+    assert any(call.args[0].requires_grad for call in spy.call_args_list)  # the recorded pass
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_convolution_is_the_linear_map_in_either_layout(transposed):
+    x, weight, bias = (
+        torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        for shape in ((2, 300, 96), (40, 96), (40,))
+    )
+    stored = weight.T.contiguous().T if transposed else weight
+    torch.testing.assert_close(
+        backends.convolved(x, stored, bias), x @ weight.T + bias, atol=1e-4, rtol=0
+    )
 
 
 def test_a_folder_goes_on_as_it_began(emulate, monkeypatch, tmp_path):
