@@ -27,6 +27,9 @@ PRECISIONS = ("exact", "auto", "fast")  # from the strictest
 PROMISE = 1e-4  # on each effect, under `auto`
 _LEAST_VARIANTS = 8  # fewer do not repay the unedited pass's extra work
 _LEAST_FLOPS = 3e11  # nor does less than a second or two of work on a CPU
+# Corrected bfloat16 pays for a backward pass and for the KL. With few scored tokens most edits are
+# redone all the same, and beside a fast oneDNN it gains only on text, with many edits to a shard.
+_LEAST_SCORED, _LEAST_VARIANTS_BESIDE_ONEDNN = 128, 48
 _TRIED, _AUDITED, _MOST_AVERAGED = 12, 2, 8
 _CPU_ROOM, _MOST_ROOM = 160e6, 2e9  # bytes that a shard keeps: usually, and for one long example
 
@@ -123,6 +126,7 @@ class Trial:
 
     experiment: Experiment  # of a few examples, the longest among them, and a few variants
     method: Rounded
+    n_variants: int  # in the whole experiment
 
     @torch.no_grad()
     def __call__(self, worker: Worker, on_progress: OnProgress) -> Arrays:
@@ -131,7 +135,8 @@ class Trial:
         shard_tokens = 0 if dtype is None else self._shard_tokens(worker, dtype)
         needs_float32 = self.method.keeps_promise or not shard_tokens
         onednn = needs_float32 and onednn_is_faster(worker) and self._back_ends_agree(worker)
-        if shard_tokens and self.method.keeps_promise and not self._is_safe(worker, onednn):
+        is_tried = shard_tokens and self.method.keeps_promise
+        if is_tried and not (self._repays(dtype, onednn) and self._is_safe(worker, onednn)):
             shard_tokens = 0
             worker.copies.clear()
         name = np.frombuffer(dtype_name(dtype or torch.float32).encode(), np.uint8)
@@ -168,6 +173,13 @@ class Trial:
         return max(
             1, int((min(most, _CPU_ROOM) if network.device.type == "cpu" else most) / per_token)
         )
+
+    def _repays(self, dtype: torch.dtype | None, onednn: bool) -> bool:
+        if dtype != torch.bfloat16:
+            return True
+        is_text = not self.experiment.examples[0].answers
+        beats_onednn = is_text and self.n_variants >= _LEAST_VARIANTS_BESIDE_ONEDNN
+        return self.method.scored >= _LEAST_SCORED and (beats_onednn or not onednn)
 
     def _is_safe(self, worker: Worker, onednn: bool) -> bool:
         """Whether most variants can stay in low precision, and the largest of those really can."""
@@ -222,8 +234,8 @@ def choose_products(
     method = Rounded(precision == "auto", scored)
     count = max(1, int(np.searchsorted(np.cumsum([lengths[i] for i in first_shard]), 128, "right")))
     spread = [variants[i] for i in np.unique(np.linspace(0, len(variants) - 1, _TRIED).astype(int))]
-    trial = Trial(replace(experiment.for_examples(first_shard[:count]), variants=spread), method)
-    outcome = loop.once("products", stage, trial)
+    sample = replace(experiment.for_examples(first_shard[:count]), variants=spread)
+    outcome = loop.once("products", stage, Trial(sample, method, len(variants)))
     onednn = bool(outcome["onednn"][0])
     if shard_tokens := int(outcome["shard_tokens"][0]):
         name = outcome["dtype"].tobytes().decode()

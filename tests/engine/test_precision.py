@@ -33,7 +33,8 @@ def gentle(kind):
 
 @pytest.fixture
 def emulate(monkeypatch):
-    monkeypatch.setattr(precision, "_LEAST_FLOPS", 0)
+    for least in ("_LEAST_FLOPS", "_LEAST_SCORED", "_LEAST_VARIANTS_BESIDE_ONEDNN"):
+        monkeypatch.setattr(precision, least, 0)
     monkeypatch.setattr(precision, "onednn_is_faster", lambda worker: False)
     return lambda dtype=torch.bfloat16: monkeypatch.setattr(
         precision, "fast_dtype", lambda _: dtype
@@ -165,6 +166,19 @@ def test_onednn_serves_the_float32_part_of_a_low_precision_sweep(emulate, monkey
     assert share(result) > 0.5
     assert result.run["precision"]["onednn"]
     assert any(call.args[0].requires_grad for call in spy.call_args_list)  # the recorded pass
+
+
+@pytest.mark.parametrize(
+    ("least", "onednn"), [("_LEAST_SCORED", False), ("_LEAST_VARIANTS_BESIDE_ONEDNN", True)]
+)
+def test_auto_leaves_bfloat16_where_it_would_be_slower(emulate, monkeypatch, least, onednn):
+    emulate()
+    monkeypatch.setattr(precision, "onednn_is_faster", lambda worker: onednn)
+    monkeypatch.setattr(precision, least, 1000)
+    model = hs.load(gentle("gpt2"), device="cpu")
+    auto = hs.ablate(model, TEXTS)
+    assert (share(auto), auto.run["precision"]["onednn"]) == (0, onednn)
+    assert share(hs.ablate(model, TEXTS, precision="fast")) == 1
 
 
 @pytest.mark.parametrize("transposed", [False, True])
