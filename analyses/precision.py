@@ -8,7 +8,7 @@ that has them, and float16 as on a GPU.
 
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 from study import parser, print_table
@@ -36,8 +36,10 @@ def main() -> None:
         exact = sweep("exact").df
         for dtype, precisions in FORMS.items():
             for precision in precisions:
-                with patch(
-                    "headscope.engine.precision.fast_dtype", return_value=getattr(torch, dtype)
+                with patch.multiple(
+                    "headscope.engine.precision",
+                    fast_dtype=Mock(return_value=getattr(torch, dtype)),
+                    onednn_is_faster=Mock(return_value=False),  # or auto might not round at all
                 ):
                     result = sweep(precision)
                 errors = (result.df[["effect", "kl"]] - exact[["effect", "kl"]]).abs()

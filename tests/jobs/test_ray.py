@@ -25,7 +25,11 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def nodes():
-    with cluster.private_ray() as environment, mock.patch.dict(os.environ, environment):
+    # At Ray's usual niceness, workers starve beside other tests and miss its deadlines.
+    with (
+        cluster.private_ray() as environment,
+        mock.patch.dict(os.environ, environment, RAY_worker_niceness="0"),
+    ):
         import ray
         from ray.cluster_utils import Cluster
 
