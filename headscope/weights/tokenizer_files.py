@@ -17,6 +17,19 @@ def _is_sentencepiece_alone(folder: Path) -> bool:
     return (folder / "tokenizer.model").exists() and not (folder / "tokenizer.json").exists()
 
 
+def _require_same_pieces(backend: Any, file: Path) -> None:
+    """With no config to go by, older transformers drop the space that SentencePiece puts first."""
+    import sentencepiece
+
+    text = "The cat sat"
+    theirs = sentencepiece.SentencePieceProcessor(str(file)).encode(text, out_type=str)
+    if (ours := backend.tokenize(text)) != theirs:
+        raise HeadscopeError(
+            f"transformers reads {file} wrongly: it gives {ours} where SentencePiece gives "
+            f"{theirs}; upgrade transformers, or name a tokenizer.json with --tokenizer"
+        )
+
+
 def read_tokenizer(source: str | os.PathLike[str]) -> Any:
     folder = hub.local_path(source) or hub.download_tokenizer(str(source))
     folder = folder.parent if folder.is_file() and folder.name in hub.SMALL_FILES else folder
@@ -47,6 +60,8 @@ def read_tokenizer(source: str | os.PathLike[str]) -> Any:
             f"cannot read the tokenizer of {source}: its files are not of the kind that the config "
             "implies; put its tokenizer_config.json beside them, or name another with --tokenizer"
         )
+    if _is_sentencepiece_alone(folder) and not (folder / "tokenizer_config.json").exists():
+        _require_same_pieces(backend, folder / "tokenizer.model")
     return backend
 
 

@@ -8,6 +8,7 @@ import pytest
 import sentencepiece
 import torch
 from tiny import VOCAB, random_model
+from transformers import AutoTokenizer
 
 import headscope as hs
 from headscope.data.text import SAMPLE
@@ -112,6 +113,14 @@ def test_every_command_runs_and_shows_no_raw_piece(folder, model, cli, command, 
 def test_without_the_library_the_message_says_how_to_install_it(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "sentencepiece", None)
     with pytest.raises(hs.HeadscopeError, match="pip install sentencepiece protobuf"):
+        hs.load(folder)
+
+
+def test_a_conversion_that_drops_the_first_space_is_refused(folder, monkeypatch):
+    converted = AutoTokenizer.from_pretrained(folder)
+    converted.backend_tokenizer.pre_tokenizer = None  # as before transformers 5.24
+    monkeypatch.setattr(AutoTokenizer, "from_pretrained", lambda *_, **__: converted)
+    with pytest.raises(hs.HeadscopeError, match="upgrade transformers"):
         hs.load(folder)
 
 
