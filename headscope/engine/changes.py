@@ -111,8 +111,8 @@ class ChangedProducts(Products):
         if linear not in self._known:
             return linear(x)
         known, weight = self._known[linear].at(rows), self._weight(linear)
-        # Types are mixed within one pass over memory, but on a CPU only through hidden copies.
-        if not (known.slopes or x.is_cpu):
+        # Float16 is a GPU's, which mixes types in one pass over memory; a CPU would make copies.
+        if self._dtype == torch.float16 and not known.slopes:
             change = torch.sub(x, known.x, out=torch.empty_like(x, dtype=self._dtype))
             return known.y + _product(change, weight)
         change = x - known.x
