@@ -69,15 +69,12 @@ class Rounded:
 
     keeps_promise: bool
     scored: int  # tokens, in the whole experiment
-    onednn: bool = False  # for what stays in float32
     redoes: bool = True  # a trial only asks which variants would be redone
 
     def __call__(
         self, shard: Shard, variants: Sequence[Edit], on_progress: OnProgress
     ) -> tuple[Tensor, Tensor]:
         dtype, too_large = fast_dtype(shard.network.device), shard.worker.too_large
-        if self.onednn:
-            _use_onednn(shard)
         if dtype is None:  # the run began on another machine
             return exactly(shard, variants, on_progress)
         shard.scorer.with_kl |= self.keeps_promise
@@ -108,16 +105,22 @@ class Rounded:
         return shard.baseline, sums
 
 
-def _use_onednn(shard: Shard) -> None:
-    if shard.network.device.type == "cpu":
-        shard.products, shard.worker.readout.product = OneDNN(), convolved
+@dataclass(frozen=True)
+class ThroughOneDNN:
+    """Another method, with oneDNN for its float32 products."""
+
+    method: Method
+
+    def __call__(
+        self, shard: Shard, variants: Sequence[Edit], on_progress: OnProgress
+    ) -> tuple[Tensor, Tensor]:
+        if shard.network.device.type == "cpu":
+            shard.products, shard.worker.readout.product = OneDNN(), convolved
+        return self.method(shard, variants, on_progress)
 
 
-def through_onednn(
-    shard: Shard, variants: Sequence[Edit], on_progress: OnProgress
-) -> tuple[Tensor, Tensor]:
-    _use_onednn(shard)
-    return exactly(shard, variants, on_progress)
+def _on_back_end(method: Method, onednn: bool) -> Method:
+    return ThroughOneDNN(method) if onednn else method
 
 
 @dataclass(frozen=True)
@@ -184,7 +187,7 @@ class Trial:
     def _is_safe(self, worker: Worker, onednn: bool) -> bool:
         """Whether most variants can stay in low precision, and the largest of those really can."""
         shard, variants = self._shard(worker), self.experiment.variants
-        sums = replace(self.method, onednn=onednn, redoes=False)(shard, variants, silent)[1]
+        sums = _on_back_end(replace(self.method, redoes=False), onednn)(shard, variants, silent)[1]
         if len(shard.rounded) <= len(variants) / 2:
             return False
         order = [int(i) for i in np.argsort(-_sizes(shard, sums)) if variants[i] in shard.rounded]
@@ -211,7 +214,10 @@ class Choice(NamedTuple):
     method: Method = exactly
     shard_tokens: int | None = None  # the most that a shard may have, beside the plan's limit
     low_precision: str | None = None  # the dtype's name, for a reader
-    onednn: bool = False
+
+    @property
+    def onednn(self) -> bool:
+        return isinstance(self.method, ThroughOneDNN)
 
 
 def choose_products(
@@ -239,5 +245,5 @@ def choose_products(
     onednn = bool(outcome["onednn"][0])
     if shard_tokens := int(outcome["shard_tokens"][0]):
         name = outcome["dtype"].tobytes().decode()
-        return Choice(replace(method, onednn=onednn), shard_tokens, name, onednn)
-    return Choice(through_onednn if onednn else exactly, onednn=onednn)
+        return Choice(_on_back_end(method, onednn), shard_tokens, name)
+    return Choice(_on_back_end(exactly, onednn))
